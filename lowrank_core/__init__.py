@@ -1,0 +1,5 @@
+"""The method and its engine, for torch alone. Users import `ds_lowrank` or `fsdp_lowrank`; the modules here are internal."""
+
+from .errors import LowRankError
+
+__all__ = ["LowRankError"]

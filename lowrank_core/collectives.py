@@ -1,0 +1,70 @@
+"""Collectives that behave alike on Gloo and NCCL, and that do nothing in a group of one (`None`)."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def world_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world() -> Group:
+    return dist.group.WORLD if world_size() > 1 else None
+
+
+def size(group: Group) -> int:
+    return 1 if group is None else group.size()
+
+
+def position(group: Group) -> int:
+    return 0 if group is None else group.rank()
+
+
+def collective_device() -> torch.device:
+    """Where a tensor must be for the default process group to send it."""
+    backend = str(dist.get_backend()) if dist.is_initialized() else "gloo"
+    accelerator = torch.accelerator.current_accelerator()
+    if "gloo" in backend or accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def all_gather(part: Tensor, group: Group) -> Tensor:
+    """(...) on each rank -> (ranks, ...)."""
+    if group is None:
+        return part[None]
+    parts = part.new_empty(group.size(), *part.shape)
+    dist.all_gather(list(parts), part.contiguous(), group=group)
+    return parts
+
+
+def reduce_scatter(parts: Tensor, group: Group) -> Tensor:
+    """(ranks, ...) on each rank -> the sum of everyone's part for this rank.
+
+    Built on all-to-all: Gloo's own reduce-scatter sends twice as much.
+    """
+    if group is None:
+        return parts[0]
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts.contiguous(), group=group)
+    return received.sum(0)
+
+
+def gather_json(value: Any) -> list[Any]:
+    """Every rank's value. JSON rather than `all_gather_object`, which would unpickle what peers send."""
+    text, group, device = json.dumps(value).encode(), world(), collective_device()
+    if group is None:
+        return [json.loads(text)]
+    longest = int(all_gather(torch.tensor([len(text)], device=device), group).max())
+    mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
+    return [json.loads(bytes(row)) for row in all_gather(mine, group).tolist()]

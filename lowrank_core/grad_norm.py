@@ -1,0 +1,47 @@
+"""The norm of the averaged gradient, estimated without averaging the gradient.
+
+A count sketch adds every element, with a random sign, into one of a few thousand buckets. It is linear, so sketches can
+be averaged, and its norm is the gradient's to within a relative standard deviation of about 1/sqrt(2 * buckets).
+"""
+
+import torch
+from torch import Tensor
+
+from .spans import ceil_div, pad_to
+
+# One random sign for each element would take as much memory as the gradient. So the elements are first folded into a
+# row of this length, with one sign for each fold. It is prime so that folds do not line up with a matrix's columns.
+FOLD = 262139
+
+
+def bucket_count(numel: int) -> int:
+    return 512 if numel < 500_000 else 1024 if numel < 4_000_000 else 4096
+
+
+class CountSketch:
+    """Sketches a vector of `numel` elements, given in any pieces."""
+
+    def __init__(self, numel: int, seed: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._buckets, self._width = bucket_count(numel), max(1, min(FOLD, numel))
+        folds = ceil_div(numel, self._width)
+        bits = torch.randint(2, (self._width + folds,), generator=torch.Generator().manual_seed(seed))
+        self._signs, self._fold_signs = (2 * bits - 1).to(device, dtype).split([self._width, folds])
+        self._folded = torch.zeros_like(self._signs)
+
+    def add(self, values: Tensor, start: int) -> None:
+        """Add the elements `start` to `start + len(values)`."""
+        fold, column = divmod(start, self._width)
+        head = min(len(values), self._width - column)
+        self._folded[column : column + head].addcmul_(values[:head], self._fold_signs[fold])
+        whole, tail = divmod(len(values) - head, self._width)
+        if whole:
+            body = values[head : head + whole * self._width].view(whole, -1)
+            self._folded.addmv_(body.T, self._fold_signs[fold + 1 : fold + 1 + whole])
+        if tail:
+            self._folded[:tail].addcmul_(values[-tail:], self._fold_signs[fold + 1 + whole])
+
+    def take(self) -> Tensor:
+        """The sketch (buckets,) of all that was added since the last call."""
+        signed = pad_to(self._folded * self._signs, ceil_div(self._width, self._buckets) * self._buckets)
+        self._folded.zero_()
+        return signed.view(-1, self._buckets).sum(0)

@@ -1,0 +1,155 @@
+"""The `torch.optim.Optimizer` that users see. A back end binds it to a layout."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from . import state
+from .collectives import world_rank
+from .engine import Engine, Exchanged
+from .errors import LowRankError, on_every_rank, require_agreement
+from .replicas import reconcile
+from .settings import read_settings
+from .shard import Layout
+from .stats import Stats
+
+GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+
+
+class LowRankOptimizer(torch.optim.Optimizer):
+    def __init__(self, params: Iterable[Any], **settings: Any) -> None:
+        self.settings = read_settings(settings)
+        self._engine: Engine | None = None
+        self._exchanged: Exchanged | None = None
+        self._max_norm = self.settings.max_grad_norm
+        self._loss_scale = 1.0
+        self.step_was_skipped = False
+        super().__init__(params, {key: getattr(self.settings, key) for key in GROUP_SETTINGS})
+        # torch.distributed.checkpoint takes a step with any optimizer whose `state` is empty.
+        self.state["lowrank"] = {}  # type: ignore[index]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._engine is not None:
+            raise LowRankError("Parameters cannot be added once training is set up. Pass all groups at the start.")
+        if misplaced := sorted((param_group.keys() & asdict(self.settings).keys()) - set(GROUP_SETTINGS)):
+            raise LowRankError(
+                f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} can differ between "
+                "groups. Pass it to the optimizer; the 'dense' patterns choose what is not compressed."
+            )
+        read_settings({k: v for k, v in param_group.items() if k in GROUP_SETTINGS and not torch.is_tensor(v)})
+        super().add_param_group(param_group)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise LowRankError(
+                "This optimizer is not attached to a model. Pass it to deepspeed.initialize, or, without DeepSpeed, "
+                "make it with fsdp_lowrank.wrap(model)."
+            )
+        return self._engine
+
+    @property
+    def trained(self) -> dict[torch.Tensor, int]:
+        """Each trainable parameter, with the index of its group."""
+        return {p: index for index, group in enumerate(self.param_groups) for p in group["params"] if p.requires_grad}
+
+    @property
+    def stats(self) -> Stats:
+        return self.engine.stats
+
+    def bind(self, layout: Layout) -> None:
+        """For back ends. Collective."""
+        with on_every_rank():
+            if self._engine is not None:
+                raise LowRankError("This optimizer is already attached to a model. Make a new one for each model.")
+            groups = self.trained
+            if not groups:
+                raise LowRankError("The optimizer has no trainable parameter. Set requires_grad on some before this.")
+            if groups.keys() - {shard.param for shard in layout.shards}:
+                raise LowRankError(
+                    "The optimizer holds a tensor that is not a parameter of the model. Register it in the model, and "
+                    "collect parameters after the model has been sharded."
+                )
+            engine = Engine(layout, self.settings, groups)
+        require_agreement({f"the shape of {shard.info.name}": shard.info.shape for shard in engine.shards})
+        require_agreement(
+            {f"the group of {shard.info.name}": groups[shard.param] for shard in engine.shards}
+            | {f"{key!r} of group {i}": str(g[key]) for i, g in enumerate(self.param_groups) for key in GROUP_SETTINGS}
+        )
+        with torch.no_grad():
+            frozen = [shard.weight() for shard in layout.shards if layout.replicated and shard.param not in groups]
+            reconcile([*engine.shared_state(), *frozen], layout.topology.slow)
+            layout.weights_changed(False)
+        if not engine.matrices and world_rank() == 0:
+            warnings.warn(
+                "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "
+                "The 'compress' setting names matrices to compress all the same.",
+                stacklevel=1,
+            )
+        self._engine = engine
+
+    def require_same_settings(self) -> None:
+        """For back ends, before they make process groups. Collective."""
+        require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k != "offload"})
+
+    @torch.no_grad()
+    def _exchange(self) -> Exchanged:
+        if self._exchanged is None:
+            with torch.autocast(self.engine.layout.device.type, enabled=False):
+                self._exchanged = self.engine.exchange(self._max_norm, self._loss_scale)
+        return self._exchanged
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Collective. A step with inf or NaN in any rank's gradient is skipped on all. Uses up the gradients."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        exchanged = self._exchange()
+        with torch.autocast(self.engine.layout.device.type, enabled=False):
+            self.engine.apply(exchanged, self.param_groups)
+        self.step_was_skipped = not exchanged.finite
+        self.zero_grad()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._exchanged, self._max_norm, self._loss_scale = None, self.settings.max_grad_norm, 1.0
+        super().zero_grad()
+        if self._engine is not None and self._engine.layout.collector:
+            self._engine.layout.collector.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. Every rank has its own, and must save it."""
+        # Distributed checkpoints drop unknown top-level keys, and FSDP1 refuses state that is not parameter-shaped.
+        groups, first = [], 0
+        for group in self.param_groups:
+            groups.append({**group, "params": list(range(first, first + len(group["params"])))})
+            first += len(group["params"])
+        groups[0]["lowrank"] = {state.piece_key(): state.save_piece(self.engine)}
+        return {"state": {}, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Collective."""
+        with on_every_rank():
+            groups = state_dict.get("param_groups", [])
+            if not groups or "lowrank" not in groups[0]:
+                raise LowRankError(
+                    "This is not LowRankAdam's state. To start from another optimizer's checkpoint, load the weights only."
+                )
+            self.check_groups(groups)
+        state.load_pieces(self.engine, list(groups[0]["lowrank"].values()))
+        self.load_groups(groups)
+
+    def check_groups(self, groups: list[dict[str, Any]]) -> None:
+        if len(groups) != len(self.param_groups):
+            raise LowRankError(
+                f"The checkpoint has {len(groups)} parameter groups and the optimizer has {len(self.param_groups)}. "
+                "Use the same groups as when it was saved."
+            )
+
+    def load_groups(self, groups: list[dict[str, Any]]) -> None:
+        for group, saved in zip(self.param_groups, groups):
+            group.update({k: v for k, v in saved.items() if k not in ("params", "param_names", "lowrank")})
+        self.zero_grad()

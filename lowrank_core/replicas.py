@@ -1,0 +1,41 @@
+"""Finds out from checksums whether replicas agree, and copies from the first node only what differs."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .collectives import Group, all_gather, collective_device
+
+_CHUNK = 1 << 18
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Integer arithmetic on the bits, so that every kind of device gets the same sum. It depends on the order."""
+    bits = tensor.detach().reshape(-1).view(_BITS[tensor.element_size()])
+    odd = torch.arange(1, 2 * min(len(bits), _CHUNK) + 1, 2, device=tensor.device)
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for chunk in bits.split(_CHUNK):
+        total = total * 1_000_003 + (chunk * odd[: len(chunk)]).sum()
+    return total
+
+
+@torch.no_grad()
+def reconcile(tensors: Sequence[Tensor], group: Group) -> tuple[int, int]:
+    """Make `tensors` equal to those of the group's first rank. Returns how many differed, and the bytes a rank sent."""
+    if group is None or not tensors:
+        return 0, 0
+    device, others = collective_device(), group.size() - 1
+    sums = torch.stack([checksum(tensor).to(device) for tensor in tensors])
+    overall = all_gather(checksum(sums)[None], group)
+    if bool((overall == overall[0]).all()):
+        return 0, 8 * others
+    everyone = all_gather(sums, group)
+    differing = [tensor for tensor, differs in zip(tensors, (everyone != everyone[0]).any(0).tolist()) if differs]
+    for tensor in differing:
+        copy = tensor.detach().to(device).contiguous()
+        dist.broadcast(copy.view(-1).view(torch.uint8), dist.get_global_rank(group, 0), group=group)
+        tensor.copy_(copy)
+    return len(differing), others * (sums.nbytes + sum(tensor.nbytes for tensor in differing) // group.size())

@@ -1,0 +1,130 @@
+"""Every setting, with its default and its check. The names are the same on every back end."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .errors import LowRankError
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    # arXiv 2602.08007. Its own refresh is in published.py.
+    "tsr-adam": {
+        "refresh_every": 100,
+        "embedding_refresh_every": 100,
+        "scale": 0.75,
+        "embedding_scale": 0.75,
+        "residual": False,
+        "equalize": False,
+        "wire_bits": 16,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/settings.md is the reference for users."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    max_grad_norm: float | None = None
+    """Clip the averaged gradient to this norm."""
+
+    compression: float | None = None
+    """A budget in place of ranks: send this many times fewer bytes than a dense all-reduce."""
+    rank: int | None = None
+    embedding_rank: int | None = None
+    """For embeddings and the output head. Follows `rank`."""
+    refresh_every: int | None = None
+    """Steps between two refreshes of one basis. Left out, it adapts."""
+    embedding_refresh_every: int | None = None
+    scale: float = 1.25
+    """The size of a matrix's step, relative to `lr`."""
+    embedding_scale: float = 2.5
+    residual: bool = True
+    """Keep what the cores missed, and send it at a later refresh."""
+    equalize: bool = True
+    """Bring rows and columns to one magnitude before projecting."""
+    wire_bits: int | None = None
+    """Bits for each number of a core or sketch. Left out: 4, or 2 under a tight budget."""
+    compress: tuple[str, ...] = ()
+    """Patterns of parameter names to compress although they would be left dense."""
+    dense: tuple[str, ...] = ()
+    """Patterns of parameter names to leave dense."""
+
+    node_size: int | None = None
+    """Ranks that share a fast link."""
+    offload: bool = False
+    """Keep the residual and the master weights in host memory."""
+    check_every: int = 500
+    """Steps between checks that replicas agree. 0 turns them off."""
+    seed: int = 0
+    preset: str = "default"
+
+    @property
+    def published(self) -> bool:
+        return self.preset == "tsr-adam"
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _whole(least: int) -> tuple[Callable[[Any], bool], str]:
+    return lambda v: _number(v) and v == int(v) and least <= v < 2**31, f"a whole number, {least} or more"
+
+
+def _listing(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+_POSITIVE = (lambda v: _number(v) and v > 0, "a number above 0")
+_NOT_NEGATIVE = (lambda v: _number(v) and v >= 0, "a number, 0 or more")
+_FLAG = (lambda v: isinstance(v, bool), "true or false")
+_PATTERNS = (
+    lambda v: isinstance(v, str) or (_listing(v) and all(isinstance(pattern, str) for pattern in v)),
+    'a list of patterns, such as ["*.lm_head.*"]',
+)
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
+    **dict.fromkeys(["eps", "scale", "embedding_scale"], _POSITIVE),
+    **dict.fromkeys(["rank", "embedding_rank", "node_size"], _whole(1)),
+    **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
+    **dict.fromkeys(["check_every", "seed"], _whole(0)),
+    **dict.fromkeys(["residual", "equalize", "offload"], _FLAG),
+    **dict.fromkeys(["compress", "dense"], _PATTERNS),
+    "betas": (
+        lambda v: _listing(v) and len(v) == 2 and all(_number(beta) and 0 <= beta < 1 for beta in v),
+        "two numbers from 0 to below 1, such as [0.9, 0.999]",
+    ),
+    "compression": (lambda v: _number(v) and v > 1, "a number above 1, such as 30"),
+    "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
+    "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
+}
+
+
+def read_settings(given: Mapping[str, Any]) -> Settings:
+    """Check what a user wrote, and fill in the preset and the defaults. `None` stands for the default."""
+    types = {field.name: str(field.type) for field in fields(Settings)}
+    values = {}
+    for key, value in given.items():
+        if key not in types:
+            close = difflib.get_close_matches(str(key).lower(), types, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(types)}."
+            raise LowRankError(f"LowRankAdam has no setting {key!r}. {fix}")
+        if value is None:
+            continue
+        valid, wanted = _CHECKS[key]
+        if not valid(value):
+            hint = ' Only Trainer and Accelerate fill in "auto".' if value == "auto" else ""
+            raise LowRankError(f"The setting {key!r} is {value!r}. It must be {wanted}.{hint}")
+        if key in ("compress", "dense", "betas"):
+            value = (value,) if isinstance(value, str) else tuple(value)
+        values[key] = int(value) if "int" in types[key] else value
+    if "compression" in values and "rank" in values:
+        raise LowRankError("Both 'compression' and 'rank' are set, and the budget picks the ranks. Remove one of them.")
+    return Settings(**{**PRESETS[values.get("preset", "default")], **values})

@@ -1,0 +1,67 @@
+"""Ranges of a flattened tensor. Every back end's shards are such ranges, and may start or end inside a row."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.stop]
+
+    def overlap(self, other: "Span") -> "Span":
+        start = max(self.start, other.start)
+        return Span(start, max(start, min(self.stop, other.stop)))
+
+    def within(self, outer: "Span") -> "Span":
+        """The same elements, counted from the start of `outer`."""
+        return Span(self.start - outer.start, self.stop - outer.start)
+
+    def whole_rows(self, width: int) -> "Span":
+        """The smallest span of whole rows that holds this one."""
+        return Span(self.start // width * width, ceil_div(self.stop, width) * width) if self.length else Span(0, 0)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_share(numel: int, parts: int, index: int) -> Span:
+    """Part `index` of equal parts, as ZeRO-3 cuts them: the last may be short or empty."""
+    step = ceil_div(numel, parts)
+    return Span(min(index * step, numel), min((index + 1) * step, numel))
+
+
+def pad_to(flat: Tensor, length: int) -> Tensor:
+    """Zero-pad the last dimension."""
+    return flat if flat.shape[-1] == length else F.pad(flat, (0, length - flat.shape[-1]))
+
+
+def widen(flat: Tensor, span: Span, outer: Span) -> Tensor:
+    """The elements of `outer`, given those of `span`, with zeros for the rest."""
+    if span == outer:
+        return flat
+    if not span.length:
+        return flat.new_zeros(outer.length)
+    return F.pad(flat, (span.start - outer.start, outer.stop - span.stop))
+
+
+BLOCK_ELEMENTS = 1 << 21
+
+
+def row_blocks(span: Span, width: int) -> Iterator[tuple[slice, Span]]:
+    """Cut a span into runs of rows, to bound temporaries. Yields the rows, and the part of the span that is in them."""
+    rows = span.whole_rows(width)
+    step = max(1, BLOCK_ELEMENTS // width) * width
+    for start in range(rows.start, rows.stop, step):
+        block = Span(start, min(start + step, rows.stop))
+        yield slice(block.start // width, block.stop // width), block.overlap(span)

@@ -1,0 +1,32 @@
+"""What the optimizer reports about its run."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Stats:
+    """Totals since the run began. Bytes are what one node sent to the others; a lone node counts as one of two."""
+
+    steps: int = 0
+    skipped_steps: int = 0
+    """Steps with inf or NaN in a gradient."""
+    refreshes: int = 0
+    repairs: int = 0
+    """Times that replicas had drifted apart and were made equal."""
+    bytes_by_kind: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(["cores", "refresh", "dense", "control", "gathers"], 0.0)
+    )
+    dense_bytes: float = 0.0
+    """What a dense all-reduce would have sent, plus the same gathers."""
+    grad_norm: float = 0.0
+    """Of the last step's averaged gradient, before clipping."""
+    captured: dict[str, float] = field(default_factory=dict)
+    """For each matrix, an estimate of the share of its gradient that a basis catches."""
+
+    @property
+    def bytes_sent(self) -> float:
+        return sum(self.bytes_by_kind.values())
+
+    @property
+    def saving(self) -> float:
+        return self.dense_bytes / self.bytes_sent if self.bytes_sent else 1.0
