@@ -103,10 +103,22 @@ class Engine:
             self._send(exchanged.cores)
         return exchanged
 
+    def overflowed(self, loss_scale: float) -> bool:
+        """Whether the step will be skipped, for a caller that must know before it says how to clip."""
+        if self.layout.collector:
+            self.layout.collector.finish()
+        header = self._header(self.stats.steps + 1, 1 / loss_scale)
+        self._send(header)
+        overflowed = not self._norm(header) < LARGEST_NORM
+        self.stats.skipped_steps += overflowed
+        return overflowed
+
     def apply(self, exchanged: Exchanged, groups: Sequence[Mapping[str, Any]]) -> None:
         stats = self.stats
         stats.grad_norm = exchanged.norm
-        stats.dense_bytes += self.plan.all_reduce_bytes * self._sent_per_byte
+        gathers, self.layout.gathered_bytes = self.layout.gathered_bytes, 0.0
+        stats.bytes_by_kind["gathers"] += gathers
+        stats.dense_bytes += self.plan.all_reduce_bytes * self._sent_per_byte + gathers
         if not exchanged.finite:
             stats.skipped_steps += 1
             return
@@ -183,12 +195,6 @@ class Engine:
                     "hardware, or code that changes weights on some ranks only.",
                     stacklevel=1,
                 )
-
-    def count_gather(self, gathered_bytes: int, ranks: int) -> None:
-        """The back end has all-gathered this many bytes of weights, over a ring that crosses the slow link."""
-        sent = gathered_bytes * (ranks - 1) / ranks
-        self.stats.bytes_by_kind["gathers"] += sent
-        self.stats.dense_bytes += sent
 
     @property
     def _sent_per_byte(self) -> float:

@@ -89,7 +89,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 "The 'compress' setting names matrices to compress all the same.",
                 stacklevel=1,
             )
-        self._engine = engine
+        self._engine, self._max_norm = engine, self.settings.max_grad_norm
 
     def require_same_settings(self) -> None:
         """For back ends, before they make process groups. Collective."""

@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # arXiv 2602.08007. Its own refresh is in published.py.
     "tsr-adam": {
         "refresh_every": 100,
-        "embedding_refresh_every": 100,
+        "embedding_refresh_every": 2,
         "scale": 0.75,
         "embedding_scale": 0.75,
         "residual": False,

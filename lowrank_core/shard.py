@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._torch import is_persistent
+from .collectives import world_size
 from .collector import Collector
 from .selection import Parameter, clean_name
 from .spans import Span
@@ -73,6 +74,12 @@ class Layout:
     weights_changed: Callable[[bool], None] = _nothing
     """Called once shards have been written, with whether those of frozen parameters were too."""
     hooks: list[torch.utils.hooks.RemovableHandle] = field(default_factory=list)
+    gathered_bytes: float = 0.0
+    """What this node has sent in gathers of weights since the last step."""
+
+    def count_gather(self, whole_bytes: int) -> None:
+        """The back end has all-gathered a tensor of this size, on a ring that crosses the slow link."""
+        self.gathered_bytes += whole_bytes * (1 - 1 / world_size())
 
     @property
     def dtype(self) -> torch.dtype:

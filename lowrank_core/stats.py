@@ -30,3 +30,8 @@ class Stats:
     @property
     def saving(self) -> float:
         return self.dense_bytes / self.bytes_sent if self.bytes_sent else 1.0
+
+    def logs(self) -> dict[str, float]:
+        """For a training log."""
+        logs = {"lowrank_saving": self.saving, "lowrank_bytes_saved": self.dense_bytes - self.bytes_sent}
+        return logs | ({"lowrank_captured": sum(self.captured.values()) / len(self.captured)} if self.captured else {})

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -83,6 +84,18 @@ def from_node_size(node_size: int | None) -> Topology:
             f"node_size is {node_size}, which does not divide the {ranks} ranks. Set it to the ranks on each node."
         )
     return from_nodes([list(range(first, first + node_size)) for first in range(0, ranks, node_size)])
+
+
+def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> Topology:
+    """For a framework that has already chosen the nodes, by sharding the model inside each."""
+    if node_size not in (None, len(nodes[0])):
+        raise LowRankError(
+            f"node_size is {node_size}, but the model is sharded over {len(nodes[0])} ranks. Leave node_size out. {fix}"
+        )
+    hosts = [host for host, count in enumerate(machines()) for _ in range(count)]
+    if any(hosts[ranks[0]] != hosts[ranks[-1]] for ranks in nodes) and world_rank() == 0:
+        warnings.warn(f"A shard group spans several machines, so dense traffic crosses between them. {fix}", stacklevel=1)
+    return from_nodes(nodes)
 
 
 def spanning_warning(fix: str) -> str | None:

@@ -1,0 +1,11 @@
+"""lowrank for DeepSpeed. Import this, and name "LowRankAdam" as the optimizer's type in the config."""
+
+from lowrank_core import LowRankError
+
+from . import _deepspeed
+from .engine import LowRankEngine
+from .optimizer import LowRankAdam
+
+__all__ = ["LowRankAdam", "LowRankError"]
+
+_deepspeed.install(LowRankEngine)

@@ -1,0 +1,144 @@
+"""Every private DeepSpeed name that this package uses. tests/ds_lowrank/test_private_names.py watches them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils.timer import NoopTimer
+from torch import Tensor, nn
+
+from lowrank_core.collectives import Group
+
+
+def install(engine_class: Any) -> None:
+    """Turn a new engine into an `engine_class` if that class wants it. Any other is built exactly as before."""
+    stock = DeepSpeedEngine.__init__
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs).arguments
+        config = given["config_class"]._param_dict
+        if engine_class.wanted(config, given.get("optimizer")):
+            engine_class.check(config, given.get("optimizer"), given.get("mpu"), type(self) is DeepSpeedEngine)
+            self.__class__ = engine_class
+        stock(self, *args, **kwargs)
+
+    DeepSpeedEngine.__init__ = initialize
+
+
+class EngineSeams(DeepSpeedEngine):
+    """Maps the private steps of DeepSpeed's engine to methods that `LowRankEngine` implements."""
+
+    @property
+    def config_dict(self) -> dict[str, Any]:
+        return self._config._param_dict
+
+    def _is_supported_optimizer(self, optimizer_name: str) -> bool:
+        return True
+
+    def _broadcast_model(self) -> None:
+        """The layout compares checksums, and broadcasts only what differs."""
+
+    def _configure_optimizer(self, client_optimizer: Any, model_parameters: list[Any]) -> None:
+        self.optimizer = self.basic_optimizer = self.set_up_optimizer(client_optimizer, model_parameters)
+        # Stock stage 0 would unscale with a GradScaler that sees no gradient. The optimizer's scaler stands in.
+        self.torch_autocast_z0_gradscaler = None
+
+    def _take_model_step(self, lr_kwargs: Any) -> None:
+        self.before_step()
+        super()._take_model_step(lr_kwargs)
+        self._global_grad_norm = self.optimizer.stats.grad_norm
+        self.after_step()
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        self.before_step()
+        return super()._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+
+    def make_loss_scaler(self) -> Any:
+        if self.fp16_enabled():
+            return CreateLossScaler(torch.half, self.loss_scale(), self.dynamic_loss_scale(), self.dynamic_loss_scale_args())
+        if self.torch_autocast_enabled() and self.torch_autocast_dtype() == torch.half:
+            torch_defaults = {"init_scale": 2.0**16, "scale_window": 2000, "min_scale": 1, "delayed_shift": 1}
+            return CreateLossScaler(torch.half, 0, True, torch_defaults | {"consecutive_hysteresis": False})
+        return None
+
+    def make_parameter_coordinator(self, group: Group) -> Any:
+        """ZeRO-3 without its optimizer: the hooks that gather and release partitioned weights."""
+        return DeepSpeedZeRoOffload(
+            self.module,
+            timers=NoopTimer(),
+            ds_config=self.config,
+            overlap_comm=self.zero_overlap_comm(),
+            prefetch_bucket_size=self.zero_prefetch_bucket_size(),
+            max_reuse_distance=self.zero_max_reuse_distance(),
+            max_live_parameters=self.zero_max_live_parameters(),
+            param_persistence_threshold=self.zero_param_persistence_threshold(),
+            model_persistence_threshold=self.zero_model_persistence_threshold(),
+            dp_process_group=group,
+            offload_param_config=self.zero_offload_param(),
+            zero_module_granularity_threshold=self.zero_module_granularity_threshold(),
+        )
+
+    def model_file_content(self, exclude_frozen_parameters: bool) -> dict[str, Any]:
+        """What stock DeepSpeed and zero_to_fp32.py expect in the model's file, less the optimizer's part."""
+        return {
+            "module": self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters),
+            "buffer_names": self._get_buffer_names(),
+            "shared_params": self._get_shared_params(),
+            "dp_world_size": self.seq_dp_world_size,
+            "mp_world_size": 1,
+            "ds_version": deepspeed.__version__,
+        }
+
+    def copy_recovery_scripts(self, folder: str) -> None:
+        self._copy_recovery_script(folder)
+
+
+def is_partitioned(param: Tensor) -> bool:
+    return hasattr(param, "ds_id")
+
+
+def full_shape(param: Any) -> tuple[int, ...]:
+    return tuple(param.ds_shape)
+
+
+def partition(param: Any) -> Tensor:
+    return param.ds_tensor.detach()
+
+
+def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None:
+    """Partition every parameter over `group`, one at a time, whether or not zero.Init has done so over another."""
+    zero = {**config["zero_optimization"], "zero_hpz_partition_size": 1}
+    first: Any = None
+    for param in model.parameters():
+        if is_partitioned(param):
+            if param.ds_process_group is group and param.ds_zero_param_process_group is None:  # type: ignore[attr-defined]
+                continue
+            param.all_gather()  # type: ignore[attr-defined]
+            for name in [name for name in vars(param) if name.startswith("ds_") or name == "item"]:
+                delattr(param, name)
+        if first is None:
+            first = param
+            deepspeed.zero.Init(
+                nn.ParameterList([param]), group, config_dict_or_path=config | {"zero_optimization": zero}, dtype=param.dtype
+            )
+        else:
+            first.convert_to_zero_parameters(param_list=[param])
+
+
+def on_gather(model: nn.Module, count: Callable[[int], None]) -> None:
+    def counting(gather: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
+        missing = [param for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        count(sum(param.ds_numel * param.element_size() for param in missing))
+        return gather(params, *args, **kwargs)
+
+    for param in model.parameters():
+        param.all_gather_coalesced = functools.partial(counting, param.all_gather_coalesced)  # type: ignore[attr-defined]

@@ -1,0 +1,115 @@
+"""`save_checkpoint` and `load_checkpoint`: the core's files, laid out so that DeepSpeed's own tools read them too."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowrank_core import LowRankError
+from lowrank_core.checkpoint import SUFFIX, rank_record, read_file, restore, write_durably, write_files
+from lowrank_core.collectives import world_rank, world_size
+from lowrank_core.errors import on_every_rank, require_agreement
+
+MODEL_FILE = "mp_rank_00_model_states.pt"
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def save(
+    engine: Any,
+    save_dir: str | os.PathLike[str],
+    tag: Any = None,
+    client_state: dict[str, Any] | None = None,
+    save_latest: bool = True,
+    exclude_frozen_parameters: bool = False,
+) -> bool:
+    tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    require_agreement({"the checkpoint's tag": tag})
+    engine.before_step()
+    optimizer, layout = engine.optimizer, engine.optimizer.engine.layout
+    extra = {
+        "client_state": client_state or {},
+        "counters": {name: getattr(engine, name) for name in _COUNTERS},
+        "lr_scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
+        "loss_scaler": {k: v for k, v in vars(optimizer.loss_scaler).items() if k in _SCALER} if optimizer.loss_scaler else {},
+    }
+    record = rank_record(optimizer, {"deepspeed": extra}, frozen=not exclude_frozen_parameters)
+
+    # zero_to_fp32.py joins the ranks' slices of each group. Every parameter is a group, and only one copy may count.
+    counted = layout.topology.node == 0 or not layout.replicated
+    slices = [part["values"] if counted else torch.empty(0) for part in record["weights"].values()]
+    as_stage_2 = {"zero_stage": 2, "partition_count": world_size(), "single_partition_of_fp32_groups": slices}
+    files = {f"zero_pp_rank_{world_rank()}_mp_rank_00{SUFFIX}": {"lowrank": record, "optimizer_state_dict": as_stage_2}}
+    if world_rank() == 0:
+        shapes = [{name: torch.Size(shape)} for name, shape in record["shapes"].items()]
+        files[MODEL_FILE] = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes}
+    write_files(Path(save_dir, tag), files)
+    with on_every_rank():
+        if engine.local_rank == 0:
+            engine.copy_recovery_scripts(str(save_dir))
+            if save_latest:
+                partial = Path(save_dir, f".latest.{world_rank()}.partial")
+                write_durably(partial, lambda file: file.write(tag.encode()))
+                partial.replace(Path(save_dir, "latest"))
+    return True
+
+
+def load(
+    engine: Any,
+    load_dir: str | os.PathLike[str],
+    tag: Any = None,
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    custom_load_fn: Any = None,
+) -> tuple[str | None, dict[str, Any] | None]:
+    with on_every_rank():
+        if custom_load_fn is not None:
+            raise LowRankError("custom_load_fn cannot work with LowRankAdam. Load those weights before deepspeed.initialize.")
+        if tag is None and Path(load_dir, "latest").is_file():
+            tag = Path(load_dir, "latest").read_text().strip()
+    require_agreement({f"the latest checkpoint in {Path(load_dir).name} (copy it to the nodes that lack it)": tag})
+    if tag is None:
+        return None, None
+    folder, optimizer_too = Path(load_dir, str(tag)), load_optimizer_states and not load_module_only
+    engine.before_step()
+    with on_every_rank():
+        dense = _read_dense(engine, folder, optimizer_too)
+    require_agreement({"whether the checkpoint is lowrank's": dense is None})
+    if dense is not None:
+        engine.module.load_state_dict(dense, strict=load_module_strict)
+        return str(folder), {}
+
+    extra = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
+    if not isinstance(extra, dict) or "deepspeed" not in extra:  # Saved by another back end.
+        if not load_module_only:
+            engine.global_steps = engine.optimizer.stats.steps + engine.optimizer.stats.skipped_steps
+        return str(folder), extra if isinstance(extra, dict) else {}
+    extra = extra["deepspeed"]
+    if not load_module_only:
+        for name, value in extra["counters"].items():
+            setattr(engine, name, value)
+        if load_lr_scheduler_states and engine.lr_scheduler and extra["lr_scheduler"]:
+            engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+    if optimizer_too and engine.optimizer.loss_scaler:
+        vars(engine.optimizer.loss_scaler).update(extra["loss_scaler"])
+    return str(folder), extra["client_state"]
+
+
+def _read_dense(engine: Any, folder: Path, optimizer_too: bool) -> dict[str, torch.Tensor] | None:
+    """The weights of a checkpoint that another optimizer saved, or None if it is lowrank's."""
+    if any(folder.glob(f"rank_*{SUFFIX}")) or not any(folder.glob("*_model_states.pt")):
+        return None
+    saved = read_file(folder / MODEL_FILE) if (folder / MODEL_FILE).exists() else None
+    if saved is not None and "ds_config" not in saved:
+        return None
+    if optimizer_too:
+        raise LowRankError(f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights.")
+    if saved is None or engine.coordinator:
+        raise LowRankError(
+            f"{folder} was saved with another optimizer, and ZeRO-3 is involved. Convert it with its zero_to_fp32.py, and "
+            "load those weights before deepspeed.initialize."
+        )
+    return saved["module"]

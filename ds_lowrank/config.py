@@ -1,0 +1,64 @@
+"""What a DeepSpeed config means for lowrank, and the keys that cannot work with it."""
+
+from dataclasses import replace
+from typing import Any
+
+from lowrank_core import LowRankError
+from lowrank_core.settings import Settings
+
+NAME = "LowRankAdam"
+
+_PARALLELISM = "lowrank is data-parallel only. Remove it, and use ZeRO stage 3 for a model that is too large."
+_REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
+    ("zero_optimization.zero_quantized_gradients", (), "Cores replace the gradients. Set it to false."),
+    ("zero_optimization.zero_quantized_weights", (), "Weights are gathered inside a node only. Set it to false."),
+    ("zero_optimization.zero_quantized_nontrainable_weights", (), "Set it to false."),
+    ("zero_optimization.offload_optimizer.device", ("none", "cpu"), 'Set it to "cpu".'),
+    ("zero_optimization.offload_param.device", ("none", "cpu"), 'Set it to "cpu".'),
+    ("zero_optimization.offload_optimizer.super_offload", (), "It is an optimizer of its own. Remove it."),
+    ("zero_optimization.zenflow", (), "It is an optimizer of its own. Remove it."),
+    ("zero_optimization.reflow", (), "It is an optimizer of its own. Remove it."),
+    ("zero_optimization.mics_shard_size", (-1,), 'Use "node_size" among the optimizer\'s params instead.'),
+    ("tensor_parallel.autotp_size", (1,), _PARALLELISM),
+    ("sequence_parallel_size", (1,), _PARALLELISM),
+    ("expert_parallel.enabled", (), _PARALLELISM),
+    ("hybrid_engine.enabled", (), "Set it to false."),
+    ("compile.deepcompile", (), "It reduces gradients densely. Set it to false, and use torch.compile on the blocks."),
+    ("amp.enabled", (), 'Use "bf16" or "fp16" instead.'),
+    ("gradient_allreduce_op", ("mean",), 'Gradients are averaged. Set it to "mean".'),
+    ("checkpoint.load_universal", (), "lowrank's checkpoints load at any size as they are. Set it to false."),
+    ("checkpoint.writer", (), "lowrank writes its own checkpoint files. Remove it."),
+]
+
+
+def lookup(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
+def names_lowrank(config: dict[str, Any]) -> bool:
+    return str(lookup(config, "optimizer.type")).lower() == NAME.lower()
+
+
+def refuse_unsupported(config: dict[str, Any]) -> None:
+    for path, allowed, fix in _REFUSED:
+        value = lookup(config, path)
+        if value and value not in allowed:
+            raise LowRankError(f"{path} is {value!r} in the DeepSpeed config, which cannot work with {NAME}. {fix}")
+
+
+def merge_settings(settings: Settings, config: dict[str, Any], clipping: float) -> Settings:
+    """Take over what the config says outside its optimizer section."""
+    if settings.max_grad_norm is not None and config.get("gradient_clipping", settings.max_grad_norm) != settings.max_grad_norm:
+        raise LowRankError("'max_grad_norm' and 'gradient_clipping' differ. Keep only gradient_clipping.")
+    hpz = lookup(config, "zero_optimization.zero_hpz_partition_size") or 1
+    if hpz > 1 and settings.node_size not in (None, hpz):
+        raise LowRankError("'node_size' and 'zero_hpz_partition_size' differ. Keep only node_size.")
+    offload = lookup(config, "zero_optimization.offload_optimizer.device") == "cpu"
+    return replace(
+        settings,
+        max_grad_norm=(clipping if settings.max_grad_norm is None else settings.max_grad_norm) or None,
+        node_size=hpz if hpz > 1 else settings.node_size,
+        offload=settings.offload or offload or bool(lookup(config, "zero_optimization.cpu_offload")),
+    )

@@ -1,0 +1,114 @@
+"""DeepSpeed's engine, with lowrank in the place of ZeRO's gradient reduction and optimizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lowrank_core import LowRankError
+from lowrank_core.errors import on_every_rank
+from lowrank_core.topology import from_node_size
+from lowrank_core.unsharded import unsharded_layout
+
+from . import checkpoint
+from ._deepspeed import EngineSeams
+from .config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
+from .optimizer import LowRankAdam
+from .stage3 import stage3_layout
+
+
+class LowRankEngine(EngineSeams):
+    coordinator: Any = None
+    """ZeRO-3's gatherer of weights."""
+
+    @staticmethod
+    def wanted(config: dict[str, Any], optimizer: Any) -> bool:
+        return names_lowrank(config) or isinstance(optimizer, LowRankAdam) or getattr(optimizer, "func", optimizer) is LowRankAdam
+
+    @staticmethod
+    def check(config: dict[str, Any], optimizer: Any, mpu: Any, plain_engine: bool) -> None:
+        with on_every_rank():
+            refuse_unsupported(config)
+            if optimizer is not None and lookup(config, "optimizer.type"):
+                raise LowRankError(
+                    f"The optimizer is given twice: as {lookup(config, 'optimizer.type')!r} in the config, and as "
+                    f"{type(optimizer).__name__} in code. Remove one; to use the config's, pass model_parameters instead."
+                )
+            if mpu is not None or not plain_engine:
+                raise LowRankError(
+                    f"{NAME} is data-parallel only, so it cannot work with an mpu or a PipelineModule. Use ZeRO stage 3 "
+                    "for a model that is too large."
+                )
+
+    def set_up_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
+        with on_every_rank():
+            if self.has_moe_layers:
+                raise LowRankError(f"{NAME} cannot work with deepspeed.moe's expert parallelism. Use ordinary expert modules.")
+            if given is None:
+                optimizer = LowRankAdam(model_parameters, **self.optimizer_params() or {})
+            else:
+                optimizer = given if isinstance(given, LowRankAdam) else given(model_parameters)
+            optimizer.settings = merge_settings(optimizer.settings, self.config_dict, self.gradient_clipping())
+        optimizer.require_same_settings()
+        topology = from_node_size(optimizer.settings.node_size)
+        if self.zero_optimization_partition_weights():
+            layout = stage3_layout(self.module, optimizer.trained, topology, self.config_dict, self.device)
+            self.coordinator = self.make_parameter_coordinator(topology.fast or self.seq_data_parallel_group)
+        else:
+            layout = unsharded_layout(self.module, optimizer.trained, topology)
+        optimizer.bind(layout)
+        optimizer.loss_scaler = self.make_loss_scaler()
+        return optimizer
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        scale = self.optimizer.cur_scale
+        if scale == 1:
+            return super().backward(loss, retain_graph, scale_wrt_gas)
+        logged = self.losses or 0.0
+        result = super().backward(loss.float() * scale, retain_graph, scale_wrt_gas) / scale
+        if self.losses is not None:
+            self.losses: Any = logged + result.detach()
+        return result
+
+    def allreduce_gradients(self, bucket_size: int = 0) -> None:
+        """DeepSpeed calls this at the end of each backward pass. Nothing crosses between nodes until the step."""
+        self.optimizer.engine.layout.collector.end_pass()
+        if self.coordinator:
+            self.coordinator.release_backward_leftovers()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        yield
+
+    def clip_fp32_gradients(self) -> None:
+        """The optimizer clips."""
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self.optimizer.zero_grad()
+
+    def before_step(self) -> None:
+        """Weights are about to be read or written in their partitions: gathered copies would go stale."""
+        if self.coordinator:
+            self.coordinator.partition_all_parameters()
+
+    def after_step(self) -> None:
+        if self.monitor.enabled and self.global_rank == 0:
+            logs = self.optimizer.stats.logs()
+            self.monitor.write_events([(f"Train/{name}", value, self.global_samples) for name, value in logs.items()])
+
+    def empty_partition_cache(self) -> None:
+        self.before_step()
+
+    save_checkpoint = checkpoint.save
+    load_checkpoint = checkpoint.load
+
+    def destroy(self) -> None:
+        if self.coordinator:
+            self.coordinator.destroy()
+            self.coordinator = None
+        if optimizer := self.__dict__.get("optimizer"):
+            for hook in optimizer.engine.layout.hooks:
+                hook.remove()
+        super().destroy()

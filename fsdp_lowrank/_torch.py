@@ -1,0 +1,161 @@
+"""Every private torch name that this package uses. tests/fsdp_lowrank/test_private_names.py watches them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad
+
+from lowrank_core.spans import Span
+
+
+def inside_ddp_forward() -> nn.Module | None:
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def fsdp2_groups(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from filter(None, groups)
+
+
+def fsdp2_device_and_dtype(group: Any) -> tuple[torch.device, torch.dtype | None]:
+    return group.device, group.mp_policy.reduce_dtype or group.mp_policy.param_dtype
+
+
+def fsdp2_replicates(group: Any) -> bool:
+    return hasattr(group.mesh_info, "replicate_process_group")
+
+
+def fsdp2_stop_at_node(group: Any, alone: dist.ProcessGroup) -> None:
+    """Give the all-reduce between nodes a group of one, which leaves the node's mean in `.grad`."""
+    group.mesh_info.replicate_process_group = alone
+
+
+def fsdp2_on_gather(group: Any, count: Callable[[int], None]) -> None:
+    unshard = group.unshard
+
+    def counting(*args: Any, **kwargs: Any) -> None:
+        idle = group._all_gather_result is None
+        unshard(*args, **kwargs)
+        if idle and group._all_gather_result is not None:
+            count(group._all_gather_result.all_gather_output.nbytes)
+
+    group.unshard = counting
+
+
+def local_shard(param: Any) -> Tensor:
+    return param._local_tensor.detach()
+
+
+@dataclass
+class FlatMember:
+    """One of the model's parameters inside an FSDP1 flat parameter."""
+
+    param: Tensor
+    """What optimizers hold: the original parameter, or the flat one."""
+    owners: list[tuple[nn.Module, str]]
+    shape: tuple[int, ...]
+    in_flat: Span
+    in_shard: Span
+    own: Span
+    """The part of the parameter that is in this rank's shard."""
+
+
+class FlatUnit:
+    def __init__(self, module: Any) -> None:
+        self._module, self._handle = module, module._handle
+        self.flat = self._handle.flat_param
+        self.group, self.device = module.process_group, module.compute_device
+        self.sharded = self._handle.uses_sharded_strategy
+        self.between_nodes = getattr(module, "_inter_node_pg", None)
+        self.reduce_dtype = self._handle._reduce_dtype
+
+    def shard(self) -> Tensor:
+        return self.flat.detach() if not self.sharded else self.flat._local_shard
+
+    def members(self) -> Iterator[FlatMember]:
+        flat, offset, starts = self.flat, 0, []
+        for numel, padding in zip(flat._numels_with_padding, flat._is_padding_mask):
+            starts += [] if padding else [offset]
+            offset += numel
+        for index, (info, shape, start) in enumerate(zip(flat._param_infos, flat._shapes, starts)):
+            owners = [(info.module, info.param_name)] + [
+                (shared.module, shared.param_name)
+                for shared in flat._shared_param_infos
+                if (shared.prim_module, shared.prim_param_name) == (info.module, info.param_name)
+            ]
+            held, in_shard, own = flat._shard_param_infos[index], Span(0, 0), Span(0, 0)
+            if held.in_shard:
+                in_shard = Span(held.offset_in_shard, held.offset_in_shard + held.numel_in_shard)
+                own = Span(held.intra_param_start_idx, held.intra_param_end_idx + 1)
+            param = flat if flat._params is None else flat._params[index]
+            yield FlatMember(param, owners, tuple(shape), Span(start, start + shape.numel()), in_shard, own)
+
+    @property
+    def hook(self) -> Any:
+        return self._module._comm_hook
+
+    def set_hook(self, state: Any, hook: Callable[..., None]) -> None:
+        """`register_comm_hook` refuses the hybrid strategies, although the hook works with them."""
+        self._module._comm_hook, self._module._comm_hook_state = hook, state
+
+    def on_gather(self, count: Callable[[int], None]) -> None:
+        gather = self._handle._all_gather_flat_param
+
+        def counting(padded: Tensor) -> Tensor:
+            count(padded.nbytes)
+            return gather(padded)
+
+        self._handle._all_gather_flat_param = counting
+
+
+def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
+    return [FlatUnit(module) for module in FullyShardedDataParallel.fsdp_modules(model) if module._handle is not None]
+
+
+@functools.cache
+def redirect_clipping(owns: Callable[[Tensor], bool], clip: Callable[[list[Tensor], float, float], Tensor | None]) -> None:
+    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` returns None for parameters that are not ours."""
+    stock_norm, stock_clip = clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_
+    asked = {"norm_type": 2.0}
+
+    def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+        asked["norm_type"] = float(norm_type)
+        if isinstance(tensors, list) and tensors and owns(tensors[0]):
+            return torch.zeros((), device=tensors[0].device)
+        return stock_norm(tensors, norm_type, *args, **kwargs)
+
+    def clip_with_norm(parameters: Any, max_norm: float, norm: Tensor, *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if (ours := clip(parameters, max_norm, asked["norm_type"])) is None:
+            stock_clip(parameters, max_norm, norm, *args, **kwargs)
+        else:
+            norm.copy_(ours)  # This is the tensor that clip_grad_norm_ returns.
+
+    clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_ = total_norm, clip_with_norm  # type: ignore[assignment]
+
+
+@functools.cache
+def redirect_unscaling(unscale: Callable[[torch.optim.Optimizer, Tensor], bool | None]) -> None:
+    """Let a GradScaler ask `unscale`, which says whether the step overflowed, or None for another optimizer."""
+    for scaler in (torch.amp.GradScaler, ShardedGradScaler):
+
+        def unscale_grads(
+            self: Any, optimizer: Any, inverse: Tensor, found: Tensor, *args: Any, stock: Any = scaler._unscale_grads_
+        ) -> dict[torch.device, Tensor]:
+            overflowed = unscale(optimizer, inverse)
+            if overflowed is None:
+                return stock(self, optimizer, inverse, found, *args)
+            return {found.device: found.fill_(overflowed)}
+
+        scaler._unscale_grads_ = unscale_grads  # type: ignore[method-assign, assignment]

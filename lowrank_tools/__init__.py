@@ -1,0 +1,1 @@
+"""The `lowrank` command. Its modules are internal."""

@@ -1,0 +1,83 @@
+"""Llama presets, and the recipe (loss, parameter groups, schedule) that `lowrank train` and the benchmarks share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Preset:
+    width: int
+    intermediate: int
+    heads: int
+    layers: int
+    vocabulary: int = 32000
+    sequence_length: int = 256
+    batch_size: int = 512
+    lr: float = 1e-3
+    embedding_lr_factor: float = 1.0
+    betas: tuple[float, float] = (0.9, 0.99)
+
+
+# 60m to 7b are the shapes of the GaLore and TSR-Adam papers.
+PRESETS = {
+    "micro": Preset(64, 176, 2, 2, 1024, 64, 16, 3e-3, 4.0, (0.8, 0.99)),
+    "tiny": Preset(128, 352, 4, 2, 1024, 64, 16, 2e-3, 4.0, (0.8, 0.99)),
+    "10m": Preset(384, 1024, 6, 4, 4096, 128, 32, 1e-3, 2.0),
+    "60m": Preset(512, 1376, 8, 8),
+    "130m": Preset(768, 2048, 12, 12),
+    "350m": Preset(1024, 2736, 16, 24, lr=6e-4),
+    "1b": Preset(2048, 5461, 32, 24, lr=4e-4),
+    "7b": Preset(4096, 11008, 32, 32, sequence_length=2048, lr=3e-4),
+}
+
+
+def llama_config(preset: Preset, vocabulary: int | None = None, **overrides: Any) -> Any:
+    from transformers import LlamaConfig
+
+    settings = {"bos_token_id": None, "eos_token_id": None, "use_cache": False, "tie_word_embeddings": False}
+    return LlamaConfig(
+        vocab_size=vocabulary or preset.vocabulary,
+        hidden_size=preset.width,
+        intermediate_size=preset.intermediate,
+        num_attention_heads=preset.heads,
+        num_hidden_layers=preset.layers,
+        **settings | overrides,
+    )
+
+
+def build_llama(config: Any, seed: int) -> nn.Module:
+    from transformers import LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    return LlamaForCausalLM(config)
+
+
+def next_token_loss(model: Any, windows: torch.Tensor) -> torch.Tensor:
+    logits = model(input_ids=windows[:, :-1]).logits
+    return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+
+
+def parameter_groups(model: nn.Module, lr: float, embedding_lr_factor: float) -> list[dict[str, Any]]:
+    """Hidden matrices; embeddings and head, at a multiple of the rate; norms, at that rate and with no decay."""
+    groups: dict[str, dict[str, Any]] = {
+        "hidden": {"params": [], "lr": lr},
+        "embedding": {"params": [], "lr": lr * embedding_lr_factor},
+        "norm": {"params": [], "lr": lr * embedding_lr_factor, "weight_decay": 0.0},
+    }
+    for name, param in model.named_parameters():
+        kind = "norm" if "norm" in name else "embedding" if "embed_tokens" in name or "lm_head" in name else "hidden"
+        groups[kind]["params"].append(param)
+    return list(groups.values())
+
+
+def lr_factor(step: int, steps: int) -> float:
+    """A linear warm-up over a tenth of the run, then a cosine down to a tenth of the rate."""
+    warm_up = max(1, steps // 10)
+    if step < warm_up:
+        return (step + 1) / warm_up
+    return 0.1 + 0.45 * (1 + math.cos(math.pi * min(1.0, (step - warm_up) / max(1, steps - warm_up))))
