@@ -55,7 +55,9 @@ class Peer:
             ranks = {}
             for param, _ in self.matrices:
                 allowance = 4 * param.numel() / self.budget * percent / 100
-                fitting = [r for r in range(1, min(param.shape) + 1) if cost(len(param), param.shape[1], r) <= allowance]
+                fitting = [
+                    r for r in range(1, min(param.shape) + 1) if cost(len(param), param.shape[1], r) <= allowance
+                ]
                 ranks[param] = max(fitting, default=1)
             total = sum(cost(len(param), param.shape[1], rank) for param, rank in ranks.items())
             if total + self.vector_bytes <= self.dense_bytes / self.budget:
@@ -81,7 +83,9 @@ class PowerSGD(Peer):
 
     def before_adam(self) -> None:
         if self.steps == 1:
-            for param, rank in self.ranks(lambda m, n, r: wire_bytes(m * r, self.bits) + wire_bytes(n * r, self.bits)).items():
+            for param, rank in self.ranks(
+                lambda m, n, r: wire_bytes(m * r, self.bits) + wire_bytes(n * r, self.bits)
+            ).items():
                 energies = [torch.zeros(1, length) for length in param.shape]
                 right = torch.randn(param.shape[1], rank)
                 self.state[param] = {"residual": torch.zeros_like(param), "right": right, "energies": energies}

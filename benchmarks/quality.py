@@ -1,4 +1,5 @@
-"""Validation loss against bytes, for lowrank and its rivals, on a corpus of novels. Stop it and run it again at will."""
+"""Validation loss against bytes, for lowrank and its rivals, on a corpus of novels. Stop it and run it again at
+will."""
 
 import argparse
 import json

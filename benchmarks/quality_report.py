@@ -50,6 +50,8 @@ def _plot(tables: dict[str, Rows], path: Path) -> None:
 
 def write_report(tables: dict[str, Rows], folder: Path) -> None:
     sections = [f"## {title.capitalize()}\n\n{_table(rows)}" for title, rows in tables.items()]
-    (folder / "quality.md").write_text("# Quality\n\nWritten by `python -m benchmarks.quality`.\n\n" + "\n".join(sections))
+    (folder / "quality.md").write_text(
+        "# Quality\n\nWritten by `python -m benchmarks.quality`.\n\n" + "\n".join(sections)
+    )
     if rivals := {title.split()[1]: rows for title, rows in tables.items() if title.startswith("rivals")}:
         _plot(rivals, folder / "quality.png")

@@ -18,7 +18,13 @@ from lowrank_tools.tokens import Corpus, cache_tokens
 from . import peers
 
 VALIDATION_WINDOWS = 1024
-PEERS = {"adamw": peers.Peer, "muon": peers.Muon, "powersgd": peers.PowerSGD, "galore": peers.GaLore, "diloco": peers.DiLoCo}
+PEERS = {
+    "adamw": peers.Peer,
+    "muon": peers.Muon,
+    "powersgd": peers.PowerSGD,
+    "galore": peers.GaLore,
+    "diloco": peers.DiLoCo,
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,9 @@ def train(run: Run, corpus: Corpus) -> dict[str, Any]:
     model = models.build_llama(models.llama_config(preset), run.seed)
     loss_of = functools.partial(compiled, dict(model.named_parameters()))
     groups = [g | {"betas": (run.beta1, 0.99)} for g in models.parameter_groups(model, run.lr, run.embedding_lr_factor)]
-    peer = PEERS[run.contestant](model, groups, run.budget or 1) if run.contestant in PEERS else Ours(model, groups, run)
+    peer = (
+        PEERS[run.contestant](model, groups, run.budget or 1) if run.contestant in PEERS else Ours(model, groups, run)
+    )
     rates, sizes, curve = [group["lr"] for group in peer.groups], [], []
     valid = corpus.valid.take(range(VALIDATION_WINDOWS))
 
@@ -112,7 +120,9 @@ class Results:
 
     def __getitem__(self, run: Run) -> dict[str, Any]:
         if run not in self.all():
-            row = {"run": asdict(run)} | train(run, novels(self._data, self._cache, models.PRESETS[run.model], run.seed))
+            row = {"run": asdict(run)} | train(
+                run, novels(self._data, self._cache, models.PRESETS[run.model], run.seed)
+            )
             with self._path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
             print(row["loss"], row["saving"], row["peak_over_average"], *row["run"].values(), flush=True)

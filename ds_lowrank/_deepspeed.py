@@ -64,7 +64,9 @@ class EngineSeams(DeepSpeedEngine):
 
     def make_loss_scaler(self) -> Any:
         if self.fp16_enabled():
-            return CreateLossScaler(torch.half, self.loss_scale(), self.dynamic_loss_scale(), self.dynamic_loss_scale_args())
+            return CreateLossScaler(
+                torch.half, self.loss_scale(), self.dynamic_loss_scale(), self.dynamic_loss_scale_args()
+            )
         if self.torch_autocast_enabled() and self.torch_autocast_dtype() == torch.half:
             torch_defaults = {"init_scale": 2.0**16, "scale_window": 2000, "min_scale": 1, "delayed_shift": 1}
             return CreateLossScaler(torch.half, 0, True, torch_defaults | {"consecutive_hysteresis": False})
@@ -128,7 +130,10 @@ def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None
         if first is None:
             first = param
             deepspeed.zero.Init(
-                nn.ParameterList([param]), group, config_dict_or_path=config | {"zero_optimization": zero}, dtype=param.dtype
+                nn.ParameterList([param]),
+                group,
+                config_dict_or_path=config | {"zero_optimization": zero},
+                dtype=param.dtype,
             )
         else:
             first.convert_to_zero_parameters(param_list=[param])

@@ -32,7 +32,9 @@ def save(
         "client_state": client_state or {},
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
         "lr_scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
-        "loss_scaler": {k: v for k, v in vars(optimizer.loss_scaler).items() if k in _SCALER} if optimizer.loss_scaler else {},
+        "loss_scaler": {k: v for k, v in vars(optimizer.loss_scaler).items() if k in _SCALER}
+        if optimizer.loss_scaler
+        else {},
     }
     record = rank_record(optimizer, {"deepspeed": extra}, frozen=not exclude_frozen_parameters)
 
@@ -67,7 +69,9 @@ def load(
 ) -> tuple[str | None, dict[str, Any] | None]:
     with on_every_rank():
         if custom_load_fn is not None:
-            raise LowRankError("custom_load_fn cannot work with LowRankAdam. Load those weights before deepspeed.initialize.")
+            raise LowRankError(
+                "custom_load_fn cannot work with LowRankAdam. Load those weights before deepspeed.initialize."
+            )
         if tag is None and Path(load_dir, "latest").is_file():
             tag = Path(load_dir, "latest").read_text().strip()
     require_agreement({f"the latest checkpoint in {Path(load_dir).name} (copy it to the nodes that lack it)": tag})
@@ -106,10 +110,12 @@ def _read_dense(engine: Any, folder: Path, optimizer_too: bool) -> dict[str, tor
     if saved is not None and "ds_config" not in saved:
         return None
     if optimizer_too:
-        raise LowRankError(f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights.")
+        raise LowRankError(
+            f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights."
+        )
     if saved is None or engine.coordinator:
         raise LowRankError(
-            f"{folder} was saved with another optimizer, and ZeRO-3 is involved. Convert it with its zero_to_fp32.py, and "
-            "load those weights before deepspeed.initialize."
+            f"{folder} was saved with another optimizer, and ZeRO-3 is involved. Convert it with its zero_to_fp32.py, "
+            "and load those weights before deepspeed.initialize."
         )
     return saved["module"]

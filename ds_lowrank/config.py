@@ -50,7 +50,10 @@ def refuse_unsupported(config: dict[str, Any]) -> None:
 
 def merge_settings(settings: Settings, config: dict[str, Any], clipping: float) -> Settings:
     """Take over what the config says outside its optimizer section."""
-    if settings.max_grad_norm is not None and config.get("gradient_clipping", settings.max_grad_norm) != settings.max_grad_norm:
+    if (
+        settings.max_grad_norm is not None
+        and config.get("gradient_clipping", settings.max_grad_norm) != settings.max_grad_norm
+    ):
         raise LowRankError("'max_grad_norm' and 'gradient_clipping' differ. Keep only gradient_clipping.")
     hpz = lookup(config, "zero_optimization.zero_hpz_partition_size") or 1
     if hpz > 1 and settings.node_size not in (None, hpz):

@@ -24,7 +24,11 @@ class LowRankEngine(EngineSeams):
 
     @staticmethod
     def wanted(config: dict[str, Any], optimizer: Any) -> bool:
-        return names_lowrank(config) or isinstance(optimizer, LowRankAdam) or getattr(optimizer, "func", optimizer) is LowRankAdam
+        return (
+            names_lowrank(config)
+            or isinstance(optimizer, LowRankAdam)
+            or getattr(optimizer, "func", optimizer) is LowRankAdam
+        )
 
     @staticmethod
     def check(config: dict[str, Any], optimizer: Any, mpu: Any, plain_engine: bool) -> None:
@@ -33,18 +37,21 @@ class LowRankEngine(EngineSeams):
             if optimizer is not None and lookup(config, "optimizer.type"):
                 raise LowRankError(
                     f"The optimizer is given twice: as {lookup(config, 'optimizer.type')!r} in the config, and as "
-                    f"{type(optimizer).__name__} in code. Remove one; to use the config's, pass model_parameters instead."
+                    f"{type(optimizer).__name__} in code. Remove one; to use the config's, pass model_parameters "
+                    "instead."
                 )
             if mpu is not None or not plain_engine:
                 raise LowRankError(
-                    f"{NAME} is data-parallel only, so it cannot work with an mpu or a PipelineModule. Use ZeRO stage 3 "
-                    "for a model that is too large."
+                    f"{NAME} is data-parallel only, so it cannot work with an mpu or a PipelineModule. Use ZeRO stage "
+                    "3 for a model that is too large."
                 )
 
     def set_up_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
         with on_every_rank():
             if self.has_moe_layers:
-                raise LowRankError(f"{NAME} cannot work with deepspeed.moe's expert parallelism. Use ordinary expert modules.")
+                raise LowRankError(
+                    f"{NAME} cannot work with deepspeed.moe's expert parallelism. Use ordinary expert modules."
+                )
             if given is None:
                 optimizer = LowRankAdam(model_parameters, **self.optimizer_params() or {})
             else:

@@ -7,7 +7,13 @@ from lowrank_core import LowRankError
 from lowrank_core.optimizer import LowRankOptimizer
 
 # Keys of DeepSpeed's Adam. Those with a value here have no other that LowRankAdam could honour.
-_ADAM_KEYS = {"torch_adam": None, "fp32_optimizer_states": None, "adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+_ADAM_KEYS = {
+    "torch_adam": None,
+    "fp32_optimizer_states": None,
+    "adam_w_mode": True,
+    "bias_correction": True,
+    "amsgrad": False,
+}
 
 
 class LowRankAdam(LowRankOptimizer):
@@ -16,7 +22,9 @@ class LowRankAdam(LowRankOptimizer):
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         for key, only in _ADAM_KEYS.items():
             if key in settings and settings.pop(key) != only and only is not None:
-                raise LowRankError(f"LowRankAdam works as AdamW does with {key!r} set to {str(only).lower()}. Remove the key.")
+                raise LowRankError(
+                    f"LowRankAdam works as AdamW does with {key!r} set to {str(only).lower()}. Remove the key."
+                )
         super().__init__(params, **settings)
         self.loss_scaler: Any = None
         """DeepSpeed's, once the engine is set up."""

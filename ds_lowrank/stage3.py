@@ -22,8 +22,8 @@ from lowrank_core.unsharded import take_gradients
 from . import _deepspeed
 
 FIX = (
-    'Set "node_size" among the optimizer\'s params to the number of devices on a node, or leave it out. With one device '
-    'a node, use "stage": 2.'
+    'Set "node_size" among the optimizer\'s params to the number of devices on a node, or leave it out. With one '
+    'device a node, use "stage": 2.'
 )
 
 
@@ -35,7 +35,9 @@ def stage3_layout(
     if not hybrid and (message := spanning_warning(FIX)):
         warnings.warn(message, stacklevel=1)
     names, describe = {param: names for names, param in distinct_parameters(model)}, Describer(model)
-    infos = {p: describe(names[p], _deepspeed.full_shape(p) if _deepspeed.is_partitioned(p) else p.shape) for p in names}
+    infos = {
+        p: describe(names[p], _deepspeed.full_shape(p) if _deepspeed.is_partitioned(p) else p.shape) for p in names
+    }
     require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
     _deepspeed.partition_over(model, topology.fast or dist.group.WORLD, config)
     reconcile(list(persistent_buffers(model).values()), world())
@@ -49,7 +51,9 @@ def stage3_layout(
         gradient = partial(collector.gradient, indices.get(param, -1))
         shards.append(Shard(info, param, span, partial(_weight, param, span), topology.share(info.numel), gradient))
     element_size = max(params or names, key=lambda param: infos[param].numel).element_size()
-    layout = Layout(shards, topology, device, element_size, partial(persistent_buffers, model), hybrid, collector, hooks=hooks)
+    layout = Layout(
+        shards, topology, device, element_size, partial(persistent_buffers, model), hybrid, collector, hooks=hooks
+    )
     if not hybrid:
         _deepspeed.on_gather(model, layout.count_gather)
     return layout

@@ -124,8 +124,11 @@ def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
 
 
 @functools.cache
-def redirect_clipping(owns: Callable[[Tensor], bool], clip: Callable[[list[Tensor], float, float], Tensor | None]) -> None:
-    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` returns None for parameters that are not ours."""
+def redirect_clipping(
+    owns: Callable[[Tensor], bool], clip: Callable[[list[Tensor], float, float], Tensor | None]
+) -> None:
+    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` returns None for parameters that are not
+    ours."""
     stock_norm, stock_clip = clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_
     asked = {"norm_type": 2.0}
 

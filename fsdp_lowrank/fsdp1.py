@@ -61,7 +61,10 @@ class FlatModel:
             info = describe([f"{paths[module]}.{name}" for module, name in member.owners], member.shape)
             span, gradient = member.own, partial(_reduced_gradient, unit, member)
             if self._collector is not None:
-                span, gradient = topology.share(info.numel), partial(self._collector.gradient, indices.get(id(member), -1))
+                span, gradient = (
+                    topology.share(info.numel),
+                    partial(self._collector.gradient, indices.get(id(member), -1)),
+                )
             shards.append(Shard(info, member.param, member.own, partial(_weight, unit, member), span, gradient))
         buffers = partial(persistent_buffers, model)
         self.layout = Layout(
@@ -77,7 +80,9 @@ class FlatModel:
 
     def _check(self, trained: Collection[Tensor], members: list[tuple[FlatUnit, FlatMember]]) -> None:
         if set(trained) - {member.param for _, member in members}:
-            raise LowRankError("Some trainable parameters are outside FSDP. Pass wrap the root FSDP module, with none ignored.")
+            raise LowRankError(
+                "Some trainable parameters are outside FSDP. Pass wrap the root FSDP module, with none ignored."
+            )
         if len({(unit.sharded, unit.between_nodes is None, unit.group.size()) for unit in self._units}) > 1:
             raise LowRankError("The FSDP units use different sharding strategies. Use one for the whole model.")
         unit = self._units[0]
@@ -96,7 +101,9 @@ class FlatModel:
 
     def require_hook(self) -> None:
         if any(unit.hook is None for unit in self._units):
-            raise LowRankError("Call model.register_comm_hook(optimizer, fsdp_lowrank.comm_hook) before the first forward.")
+            raise LowRankError(
+                "Call model.register_comm_hook(optimizer, fsdp_lowrank.comm_hook) before the first forward."
+            )
 
     def reduce(self, gradient: Tensor, output: Tensor | None) -> None:
         if output is None:

@@ -39,7 +39,9 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
         names = {param: aliases for param, aliases in names.items() if isinstance(param, DTensor)}
         mesh = next(iter(names)).device_mesh
         if any(not torch.equal(param.device_mesh.mesh, mesh.mesh) for param in names):
-            raise LowRankError("The model's parameters lie on several meshes. Pass every fully_shard call the same one.")
+            raise LowRankError(
+                "The model's parameters lie on several meshes. Pass every fully_shard call the same one."
+            )
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
     params = [param for param in names if param in trained]
     collector = None
@@ -52,7 +54,9 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
         if message := spanning_warning(HYBRID_FIX):
             warnings.warn(message, stacklevel=3)
         topology = from_node_size(node_size)
-        collector = Collector([p.numel() for p in params], [reduce_dtype or p.dtype for p in params], topology.fast, device)
+        collector = Collector(
+            [p.numel() for p in params], [reduce_dtype or p.dtype for p in params], topology.fast, device
+        )
 
     describe, indices, shards = Describer(model), {param: index for index, param in enumerate(params)}, []
     for param in names:
@@ -64,7 +68,9 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
             taken = partial(_taken_gradient, param, info.name, collector, indices.get(param, -1))
             shards.append(Shard(info, param, span, partial(_flat, param), topology.share(param.numel()), taken))
     element_size = (reduce_dtype or (params or list(names))[0].dtype).itemsize
-    layout = Layout(shards, topology, device, element_size, partial(persistent_buffers, model), mesh.ndim == 2, collector)
+    layout = Layout(
+        shards, topology, device, element_size, partial(persistent_buffers, model), mesh.ndim == 2, collector
+    )
     if collector is not None:
         _take_before_reduce_scatter(model, indices, collector)
         for group in groups if topology.nodes > 1 else ():
@@ -78,7 +84,8 @@ def _check(name: str, param: Any, trained: bool, hybrid: bool) -> None:
     if not isinstance(param, DTensor):
         if trained:
             raise LowRankError(
-                f"{name} is not sharded. Call fully_shard on the root module too, and call wrap before the first forward."
+                f"{name} is not sharded. Call fully_shard on the root module too, and call wrap before the first "
+                "forward."
             )
     elif tuple(param.placements) != ((Replicate(), ShardPlacement(0)) if hybrid else (ShardPlacement(0),)):
         raise LowRankError(

@@ -108,7 +108,9 @@ class WrappedOptimizer(LowRankOptimizer):
     def _before_forward(self, model: nn.Module, args: Any) -> None:
         if model is not self._model or not torch.is_grad_enabled():
             return
-        if self.stats.steps == 0 and (_kind(model) != self._kind or _torch.inside_ddp_forward() not in (None, self._ddp)):
+        if self.stats.steps == 0 and (
+            _kind(model) != self._kind or _torch.inside_ddp_forward() not in (None, self._ddp)
+        ):
             raise LowRankError("The model was sharded, or put in DDP, after fsdp_lowrank.wrap. Call wrap last.")
         if self.flat_model is not None:
             self.flat_model.require_hook()
@@ -132,7 +134,9 @@ def _check_timing(model: nn.Module, kind: str) -> None:
         if kind == "unsharded" and isinstance(param, DTensor):
             raise LowRankError(f"{name} is a DTensor. Tensor parallelism is not supported: shard with fully_shard.")
         if hasattr(param, "ds_id") or type(model).__module__.startswith(("deepspeed", "ds_lowrank")):
-            raise LowRankError("DeepSpeed manages this model. Import ds_lowrank and name LowRankAdam in its config instead.")
+            raise LowRankError(
+                "DeepSpeed manages this model. Import ds_lowrank and name LowRankAdam in its config instead."
+            )
 
 
 def _silence(ddp: DistributedDataParallel) -> None:
@@ -142,7 +146,9 @@ def _silence(ddp: DistributedDataParallel) -> None:
     try:
         ddp.register_comm_hook(None, noop_hook)
     except RuntimeError:
-        raise LowRankError("The model already has a communication hook. Remove it: lowrank does the communication.") from None
+        raise LowRankError(
+            "The model already has a communication hook. Remove it: lowrank does the communication."
+        ) from None
     ddp.require_backward_grad_sync = False
 
 

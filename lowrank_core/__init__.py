@@ -1,4 +1,5 @@
-"""The method and its engine, for torch alone. Users import `ds_lowrank` or `fsdp_lowrank`; the modules here are internal."""
+"""The method and its engine, for torch alone. Users import `ds_lowrank` or `fsdp_lowrank`; the modules here are
+internal."""
 
 from .errors import LowRankError
 

@@ -83,8 +83,9 @@ def read_file(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise LowRankError(
-            f"{path} holds Python objects, which lowrank does not unpickle. If they are yours, allow their classes with "
-            f"torch.serialization.add_safe_globals. ({str(error).partition('WeightsUnpickler error:')[2].strip()[:200]})"
+            f"{path} holds Python objects, which lowrank does not unpickle. If they are yours, allow their classes "
+            "with torch.serialization.add_safe_globals. "
+            f"({str(error).partition('WeightsUnpickler error:')[2].strip()[:200]})"
         ) from None
     except (OSError, RuntimeError, EOFError, ValueError):
         raise LowRankError(f"{path} is truncated or damaged. Copy it again, or load an earlier checkpoint.") from None

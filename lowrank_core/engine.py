@@ -63,7 +63,9 @@ class Engine:
         batches = self._batched(compressed, lambda shard: plans[shard.info.name], min(BATCH_ELEMENTS, numel // 6))
         self.matrices = [MatrixBatch(batch, plans[batch[0].info.name], settings, layout) for batch in batches]
         dense = [shard for shard in self.shards if shard.info.name not in plans]
-        self.dense = [DenseBatch(batch, layout) for batch in self._batched(dense, lambda s: s.info.numel, BLOCK_ELEMENTS)]
+        self.dense = [
+            DenseBatch(batch, layout) for batch in self._batched(dense, lambda s: s.info.numel, BLOCK_ELEMENTS)
+        ]
         self.schedule = Schedule([(batch.plan, len(batch.shards)) for batch in self.matrices], self.plan.fixed_bytes)
         self._sketch = CountSketch(numel, settings.seed, layout.device, self._dtype)
         self.recent_norm = math.inf
@@ -190,9 +192,9 @@ class Engine:
             self.stats.repairs += 1
             if self.layout.topology.node == 0:
                 warnings.warn(
-                    f"At step {self.stats.steps}, {differing} tensors of rank {world_rank()} differed between nodes and "
-                    "were copied from the first. Different devices round differently; with equal ones, suspect faulty "
-                    "hardware, or code that changes weights on some ranks only.",
+                    f"At step {self.stats.steps}, {differing} tensors of rank {world_rank()} differed between nodes "
+                    "and were copied from the first. Different devices round differently; with equal ones, suspect "
+                    "faulty hardware, or code that changes weights on some ranks only.",
                     stacklevel=1,
                 )
 
@@ -208,8 +210,8 @@ class Engine:
             message.send()
         except RuntimeError as error:
             raise RuntimeError(
-                f"Rank {world_rank()} lost a peer in step {self.stats.steps + 1}: another worker died, or did not reach "
-                f"this step within the process group's timeout. Restart from the last checkpoint. ({error})"
+                f"Rank {world_rank()} lost a peer in step {self.stats.steps + 1}: another worker died, or did not "
+                f"reach this step within the process group's timeout. Restart from the last checkpoint. ({error})"
             ) from error
         for kind, size in message.bytes_by_kind().items():
             self.stats.bytes_by_kind[kind] += size * self._sent_per_byte

@@ -136,7 +136,8 @@ class LowRankOptimizer(torch.optim.Optimizer):
             groups = state_dict.get("param_groups", [])
             if not groups or "lowrank" not in groups[0]:
                 raise LowRankError(
-                    "This is not LowRankAdam's state. To start from another optimizer's checkpoint, load the weights only."
+                    "This is not LowRankAdam's state. To start from another optimizer's checkpoint, load the weights "
+                    "only."
                 )
             self.check_groups(groups)
         state.load_pieces(self.engine, list(groups[0]["lowrank"].values()))

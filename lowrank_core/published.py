@@ -15,7 +15,11 @@ from .wire import Message
 
 
 def refresh(
-    batches: Sequence[MatrixBatch], step: int, seed: int, new_message: Callable[[], Message], send: Callable[[Message], None]
+    batches: Sequence[MatrixBatch],
+    step: int,
+    seed: int,
+    new_message: Callable[[], Message],
+    send: Callable[[Message], None],
 ) -> None:
     due = [batch for batch in batches if (step - 1) % batch.plan.refresh_every == 0]
     if not due:
@@ -32,7 +36,9 @@ def refresh(
     for batch in due:
         plan, like = batch.plan, batch.state.gather("captured")["captured"]
         shape = (plan.columns, min(plan.rank + OVERSAMPLING, plan.rows, plan.columns))
-        rights.append(torch.stack([seeded_normal(seed, f"{s.info.name} {step}", *shape) for s in batch.shards]).to(like))
+        rights.append(
+            torch.stack([seeded_normal(seed, f"{s.info.name} {step}", *shape) for s in batch.shards]).to(like)
+        )
     for _ in range(2):
         lefts = [orthonormalize(sketch) for sketch in averaged_products(rights, transposed=False)]
         small = averaged_products(lefts, transposed=True)

@@ -187,8 +187,8 @@ def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> t
             heirs[old] = old if old in able else min(able, key=load.__getitem__)
     if len(heirs) < old_nodes and world_rank() == 0:
         warnings.warn(
-            f"The residuals of nodes {sorted(set(range(old_nodes)) - heirs.keys())} are not in the checkpoint. Training "
-            "goes on without them; a few steps' worth of their gradients is lost.",
+            f"The residuals of nodes {sorted(set(range(old_nodes)) - heirs.keys())} are not in the checkpoint. "
+            "Training goes on without them; a few steps' worth of their gradients is lost.",
             stacklevel=1,
         )
     return [old for old, heir in heirs.items() if heir == topology.node], topology.nodes / max(1, len(heirs))

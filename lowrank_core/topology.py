@@ -94,7 +94,9 @@ def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> To
         )
     hosts = [host for host, count in enumerate(machines()) for _ in range(count)]
     if any(hosts[ranks[0]] != hosts[ranks[-1]] for ranks in nodes) and world_rank() == 0:
-        warnings.warn(f"A shard group spans several machines, so dense traffic crosses between them. {fix}", stacklevel=1)
+        warnings.warn(
+            f"A shard group spans several machines, so dense traffic crosses between them. {fix}", stacklevel=1
+        )
     return from_nodes(nodes)
 
 

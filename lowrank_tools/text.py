@@ -44,7 +44,9 @@ def _open(path: Path) -> TextIO:
         if start.startswith(magic):
             stream.close()
             raise LowRankError(f"{path} is {kind}, not text. Convert it to plain text, gzip or JSON lines.")
-    return io.TextIOWrapper(stream, next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig"))
+    return io.TextIOWrapper(
+        stream, next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    )
 
 
 def read_pieces(path: Path, field: str = "text") -> Iterator[str | None]:
@@ -55,7 +57,9 @@ def read_pieces(path: Path, field: str = "text") -> Iterator[str | None]:
         with _open(path) as file:
             for piece in _records(file, path, field) if records else _plain(file):
                 if piece and "\0" in piece and not records:
-                    raise LowRankError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Save it as UTF-8.")
+                    raise LowRankError(
+                        f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Save it as UTF-8."
+                    )
                 empty = empty and not (piece and piece.strip())
                 yield piece
     except UnicodeDecodeError as error:
@@ -87,8 +91,12 @@ def _records(file: TextIO, path: Path, field: str) -> Iterator[str | None]:
         try:
             record = json.loads(line.lstrip("\ufeff"))
         except json.JSONDecodeError as error:
-            raise LowRankError(f"{path}, line {number}, is not JSON ({error.msg}). Put one object on each line.") from None
+            raise LowRankError(
+                f"{path}, line {number}, is not JSON ({error.msg}). Put one object on each line."
+            ) from None
         if not isinstance(record, dict) or not isinstance(record.get(field), str):
             has = f"its keys are {list(record)}" if isinstance(record, dict) else "it is not an object"
-            raise LowRankError(f"{path}, line {number}, has no text under {field!r}: {has}. Name the key with --text-field.")
+            raise LowRankError(
+                f"{path}, line {number}, has no text under {field!r}: {has}. Name the key with --text-field."
+            )
         yield from _plain(io.StringIO(record[field].encode(errors="replace").decode(), newline=None))

@@ -56,7 +56,8 @@ def load_tokenizer(source: str) -> Any:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
         raise LowRankError(
-            f"The tokenizer {source!r} cannot be loaded. Give a tokenizer.json, a model's folder or a hub name. ({error})"
+            f"The tokenizer {source!r} cannot be loaded. Give a tokenizer.json, a model's folder or a hub name. "
+            f"({error})"
         ) from None
 
 
@@ -79,9 +80,15 @@ def is_cache(path: Path) -> bool:
 
 
 def cache_tokens(
-    train: Sequence[Path], valid: Sequence[Path], root: Path, tokenizer: str | None, vocabulary: int, field: str = "text"
+    train: Sequence[Path],
+    valid: Sequence[Path],
+    root: Path,
+    tokenizer: str | None,
+    vocabulary: int,
+    field: str = "text",
 ) -> Path:
-    """The folder under `root` that holds these files' tokens. It is made unless it is there and the files are unchanged."""
+    """The folder under `root` that holds these files' tokens. It is made unless it is there and the files are
+    unchanged."""
     if len(train) == 1 and is_cache(train[0]):
         if valid or tokenizer:
             raise LowRankError(f"{train[0]} already holds tokens and a tokenizer. Leave out --valid and --tokenizer.")
