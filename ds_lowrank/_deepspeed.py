@@ -34,6 +34,11 @@ def install(engine_class: Any) -> None:
     DeepSpeedEngine.__init__ = initialize
 
 
+def avoid_compiling() -> None:
+    """On CPU, DeepSpeed would build a shared-memory all-reduce, which takes a compiler and over a minute."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 class EngineSeams(DeepSpeedEngine):
     """Maps the private steps of DeepSpeed's engine to methods that `LowRankEngine` implements."""
 

@@ -28,15 +28,14 @@ def save(
     require_agreement({"the checkpoint's tag": tag})
     engine.before_step()
     optimizer, layout = engine.optimizer, engine.optimizer.engine.layout
-    extra = {
-        "client_state": client_state or {},
+    record = rank_record(optimizer, client_state or {}, frozen=not exclude_frozen_parameters)
+    record["deepspeed"] = {
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
         "lr_scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
         "loss_scaler": {k: v for k, v in vars(optimizer.loss_scaler).items() if k in _SCALER}
         if optimizer.loss_scaler
         else {},
     }
-    record = rank_record(optimizer, {"deepspeed": extra}, frozen=not exclude_frozen_parameters)
 
     # zero_to_fp32.py joins the ranks' slices of each group. Every parameter is a group, and only one copy may count.
     counted = layout.topology.node == 0 or not layout.replicated
@@ -86,20 +85,16 @@ def load(
         engine.module.load_state_dict(dense, strict=load_module_strict)
         return str(folder), {}
 
-    extra = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
-    if not isinstance(extra, dict) or "deepspeed" not in extra:  # Saved by another back end.
-        if not load_module_only:
-            engine.global_steps = engine.optimizer.stats.steps + engine.optimizer.stats.skipped_steps
-        return str(folder), extra if isinstance(extra, dict) else {}
-    extra = extra["deepspeed"]
+    record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
+    saved, stats = record.get("deepspeed", {}), engine.optimizer.stats  # Another back end may have saved it.
     if not load_module_only:
-        for name, value in extra["counters"].items():
+        for name, value in saved.get("counters", {"global_steps": stats.steps + stats.skipped_steps}).items():
             setattr(engine, name, value)
-        if load_lr_scheduler_states and engine.lr_scheduler and extra["lr_scheduler"]:
-            engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        if load_lr_scheduler_states and engine.lr_scheduler and saved.get("lr_scheduler"):
+            engine.lr_scheduler.load_state_dict(saved["lr_scheduler"])
     if optimizer_too and engine.optimizer.loss_scaler:
-        vars(engine.optimizer.loss_scaler).update(extra["loss_scaler"])
-    return str(folder), extra["client_state"]
+        vars(engine.optimizer.loss_scaler).update(saved.get("loss_scaler", {}))
+    return str(folder), record["extra"] or {}
 
 
 def _read_dense(engine: Any, folder: Path, optimizer_too: bool) -> dict[str, torch.Tensor] | None:

@@ -3,29 +3,15 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lowrank_core import LowRankError
 from lowrank_core.optimizer import LowRankOptimizer
-
-# Keys of DeepSpeed's Adam. Those with a value here have no other that LowRankAdam could honour.
-_ADAM_KEYS = {
-    "torch_adam": None,
-    "fp32_optimizer_states": None,
-    "adam_w_mode": True,
-    "bias_correction": True,
-    "amsgrad": False,
-}
+from lowrank_core.settings import without_adam_keys
 
 
 class LowRankAdam(LowRankOptimizer):
     """Pass it to `deepspeed.initialize(optimizer=...)`, or name it in the config. Settings: docs/settings.md."""
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
-        for key, only in _ADAM_KEYS.items():
-            if key in settings and settings.pop(key) != only and only is not None:
-                raise LowRankError(
-                    f"LowRankAdam works as AdamW does with {key!r} set to {str(only).lower()}. Remove the key."
-                )
-        super().__init__(params, **settings)
+        super().__init__(params, **without_adam_keys(settings))
         self.loss_scaler: Any = None
         """DeepSpeed's, once the engine is set up."""
 
@@ -44,4 +30,11 @@ class LowRankAdam(LowRankOptimizer):
         loss = super().step(closure)
         if self.loss_scaler:
             self.loss_scaler.update_scale(self.step_was_skipped)
+            self.engine.expected_loss_scale = self.cur_scale
         return loss
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """The exchange finds the last micro-batch by itself."""
+
+    def finalize_gradient_accumulation_boundary(self) -> None:
+        """The step does."""

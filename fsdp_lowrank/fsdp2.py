@@ -50,6 +50,9 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
         alone = subgroup([[rank] for rank in range(world_size())])
         for group in groups:
             _torch.fsdp2_stop_at_node(group, alone)
+        # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
+        if all(param.device.type == device.type for param in params):
+            collector = Collector([p.numel() for p in params], [p.dtype for p in params], None, device)
     else:
         if message := spanning_warning(HYBRID_FIX):
             warnings.warn(message, stacklevel=3)
@@ -64,6 +67,9 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
         span, info = Span(rows.start * width, rows.stop * width), describe(names[param], param.shape)
         if collector is None:
             shards.append(Shard(info, param, span, partial(_flat, param), span, partial(_reduced_gradient, param)))
+        elif mesh.ndim == 2:
+            taken = partial(collector.gradient, indices.get(param, -1))
+            shards.append(Shard(info, param, span, partial(_flat, param), span, taken))
         else:
             taken = partial(_taken_gradient, param, info.name, collector, indices.get(param, -1))
             shards.append(Shard(info, param, span, partial(_flat, param), topology.share(param.numel()), taken))
@@ -71,7 +77,10 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
     layout = Layout(
         shards, topology, device, element_size, partial(persistent_buffers, model), mesh.ndim == 2, collector
     )
-    if collector is not None:
+    if collector is not None and mesh.ndim == 2:
+        for param, index in indices.items():
+            take_gradients(param, collector, index, _torch.local_shard)
+    elif collector is not None:
         _take_before_reduce_scatter(model, indices, collector)
         for group in groups if topology.nodes > 1 else ():
             _torch.fsdp2_on_gather(group, layout.count_gather)

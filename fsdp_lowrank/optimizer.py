@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowrank_core import LowRankError
 from lowrank_core.collectives import world_size
+from lowrank_core.engine import is_finite
 from lowrank_core.errors import on_every_rank, require_agreement
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.topology import from_node_size
@@ -80,17 +81,16 @@ class WrappedOptimizer(LowRankOptimizer):
         """Clip the coming step, and return the averaged gradient's norm. Collective; call it after backward."""
         if norm_type != 2:
             raise LowRankError(f"Gradients can be clipped by their 2-norm only, not by norm_type={norm_type}.")
-        limit = min(float(max_norm), self._max_norm or float("inf"))
-        if limit != (self._max_norm or float("inf")):
-            self._max_norm = limit
-            if self._exchanged is not None and self._exchanged.norm > limit:
-                self._exchanged = None
-        return torch.tensor(self._exchange().norm)
+        self._max_norm = min(float(max_norm), self._max_norm or float("inf"))
+        return torch.tensor(self._average().norm / self._loss_scale)
 
     def unscale(self, inverse_scale: float) -> bool:
         """For a GradScaler. Returns whether any rank's gradient overflowed."""
-        self._loss_scale, self._exchanged = 1 / inverse_scale, None
-        return self.engine.overflowed(self._loss_scale)
+        self._loss_scale = 1 / inverse_scale
+        overflowed = not is_finite(self._average().norm * inverse_scale)
+        if overflowed:
+            self._apply()  # Counts the skip, since the scaler will not call step.
+        return overflowed
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad()
@@ -116,7 +116,7 @@ class WrappedOptimizer(LowRankOptimizer):
             self.flat_model.require_hook()
         if collector := self.engine.layout.collector:
             collector.end_pass()
-        self._exchanged = None
+        self._averages = None
 
 
 def _kind(model: nn.Module) -> str:

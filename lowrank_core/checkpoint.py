@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ def save_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer,
 
 def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, *, weights_only: bool = False) -> Any:
     """Restore the model's weights and, unless `weights_only`, the optimizer. Returns `extra`. Every rank calls this."""
-    return restore(Path(folder), optimizer, not weights_only, strict=True)
+    return restore(Path(folder), optimizer, not weights_only, strict=True)["extra"]
 
 
 def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
     weights = {s.info.name: state.part(s.weight_span, s.master().to("cpu", copy=True)) for s in shards}
     return {
         "format_version": state.FORMAT_VERSION,
-        "save_id": gather_json(os.urandom(8).hex())[0],
+        "save_id": gather_json(time.time_ns())[0],
         "rank": world_rank(),
         "world_size": world_size(),
         "weights": weights,
@@ -92,20 +93,21 @@ def read_file(path: Path) -> Any:
 
 
 def _read_records(folder: Path) -> list[dict[str, Any]]:
-    paths = sorted(folder.glob(f"*{SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns)
+    paths = sorted(folder.glob(f"*{SUFFIX}"))
     records = [saved["lowrank"] for saved in map(read_file, paths) if "lowrank" in saved]
     if not records:
         raise LowRankError(f"{folder} holds no lowrank checkpoint. Name the folder that one was saved to.")
     for record in records:
         state.check_version(record)
     # Files left by an earlier save into the same folder are not part of this one.
-    records = [record for record in records if record["save_id"] == records[0]["save_id"]]
+    newest = max(record["save_id"] for record in records)
+    records = [record for record in records if record["save_id"] == newest]
     return sorted(records, key=lambda record: record["rank"] != world_rank())
 
 
 @torch.no_grad()
-def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, strict: bool) -> Any:
-    """Collective. Without `strict`, weights that the checkpoint lacks keep their values."""
+def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, strict: bool) -> dict[str, Any]:
+    """Collective. Returns a rank's record. Without `strict`, weights that the checkpoint lacks keep their values."""
     layout = optimizer.engine.layout
     with on_every_rank():
         records = _read_records(folder)
@@ -135,4 +137,4 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
     for name, buffer in layout.buffers().items():
         buffer.copy_(records[0]["buffers"].get(name, buffer))
     layout.weights_changed(True)
-    return records[0]["extra"]
+    return records[0]

@@ -1,6 +1,6 @@
 """Takes whole local gradients from a back end and keeps this rank's share of their mean over the node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -41,6 +41,8 @@ class Collector:
         self._waiting: dict[int, Tensor] = {}
         self._next = self._passes = 0
         self._in_pass = False
+        self.on_arrival: Callable[[int], None] = lambda index: None
+        """Called whenever this rank's share of a gradient has grown."""
 
     def span(self, index: int) -> Span:
         return even_share(self._numels[index], size(self._group), position(self._group))
@@ -53,6 +55,7 @@ class Collector:
         gradient = (gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1)
         if self._group is None:
             _accumulate(self._shares, index, gradient)
+            self.on_arrival(index)
             return
         self._in_pass = True
         _accumulate(self._waiting, index, gradient)
@@ -98,6 +101,8 @@ class Collector:
                 part.zero_()
         for index, share in zip(bucket, reduce_scatter(parts.div_(ranks), self._group).split(widths)):
             _accumulate(self._shares, index, share[: self.span(index).length])
+        for index in bucket:
+            self.on_arrival(index)
 
 
 def _accumulate(sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:

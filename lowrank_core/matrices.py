@@ -33,6 +33,7 @@ class MatrixBatch:
     def __init__(self, shards: Sequence[Shard], plan: MatrixPlan, settings: Settings, layout: Layout) -> None:
         self.shards, self.plan, self._settings = shards, plan, settings
         self._like = torch.empty(0, device=layout.device, dtype=layout.dtype)
+        self._node = layout.topology.fast
         count, rank = len(shards), plan.rank
         fields = {name: self._like.new_zeros(count, rank, rank) for name in ("first_moment", "second_moment")}
         fields["captured"] = self._like.new_zeros(count, 1)
@@ -66,13 +67,25 @@ class MatrixBatch:
         message.put(self, shares, self.plan.bits, "cores" if side is None else "refresh")
 
     def apply(
-        self, message: Message, side: int | None, factor: float, step: int, clock: Clock, group: Mapping[str, Any]
+        self,
+        message: Message,
+        side: int | None,
+        factor: float,
+        correction: float,
+        step: int,
+        clock: Clock,
+        group: Mapping[str, Any],
     ) -> None:
-        """Given the exchanged message: write the residuals, refresh, update the moments and lift."""
+        """Given the exchanged message: write the residuals, refresh, update the moments and lift.
+
+        `factor` is what the gradient should have been multiplied by, and `correction` its ratio to the forecast.
+        """
         state = self.state.gather()
         if self._settings.residual:
-            self._keep_residuals(state, message.own(self), side, factor)
-        cores = message.get(self)
+            if side is not None:
+                correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
+            self._keep_residuals(state, message.own(self) * correction, side, factor)
+        cores = message.get(self) * correction
         if side is not None:
             cores = self._refresh(state, cores, side, step, clock, group["betas"][0])
         # A sketch brings gradient that has already waited in the residual, so it is applied ahead of the momentum.
@@ -103,7 +116,7 @@ class MatrixBatch:
         captured = method.captured_share(sketches, basis, waited)
         state["captured"].lerp_(captured[:, None], 1 / min(sum(clock.refreshes) + 1, 8))
         state[BASES[side]], cores, first, second = method.refresh(
-            sketches, basis, facing(state["first_moment"]), facing(state["second_moment"]), beta1
+            sketches, basis, facing(state["first_moment"]), facing(state["second_moment"]), beta1, self._node
         )
         state["first_moment"], state["second_moment"] = facing(first).contiguous(), facing(second).contiguous()
         return facing(cores).contiguous()

@@ -7,6 +7,9 @@ lifting are sums over rows, which is what lets a rank work on its own shard.
 import torch
 from torch import Tensor
 
+from .collectives import Group, all_gather, position, size
+from .spans import ceil_div, pad_to
+
 LEFT, RIGHT = 0, 1
 """Which basis a sketch refreshes."""
 
@@ -40,8 +43,24 @@ def orthonormalize(columns: Tensor) -> Tensor:
     return basis.mul_(torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0)[..., None, :])
 
 
+def cholesky_orthonormalize(columns: Tensor, group: Group = None) -> Tensor:
+    """The same basis from batched matmuls, for columns of full rank. The ranks of `group` share out the rows.
+
+    Squaring the condition number takes fp64. The shift keeps the factorization from failing: at worst, a dependent
+    column comes out short.
+    """
+    rows, step = columns.shape[1], ceil_div(columns.shape[1], size(group))
+    mine = pad_to(columns[:, position(group) * step :][:, :step].mT, step).mT.double()
+    gram = all_gather(mine.mT @ mine, group).sum(0)
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += 1e-13 * diagonal + 1e-30
+    triangle = torch.linalg.cholesky_ex(gram, upper=True).L
+    basis = torch.linalg.solve_triangular(triangle, mine, upper=True, left=False).to(columns.dtype)
+    return all_gather(basis, group).transpose(0, 1).flatten(1, 2)[:, :rows].contiguous()
+
+
 def refresh(
-    sketch: Tensor, basis: Tensor, first: Tensor, second: Tensor, beta1: float
+    sketch: Tensor, basis: Tensor, first: Tensor, second: Tensor, beta1: float, group: Group = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Replace the left basis; for the right one, pass transposed moments. Returns (basis, core, first, second).
 
@@ -52,7 +71,7 @@ def refresh(
     momentum = torch.baddbmm(sketch, basis, first, beta=1 - beta1, alpha=beta1)
     # A trace of the old basis decides the columns that a zero or rank-deficient sketch leaves open.
     largest = momentum.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(momentum.dtype).tiny)
-    new = orthonormalize(momentum.div_(largest).add_(basis, alpha=1e-4))
+    new = cholesky_orthonormalize(momentum.div_(largest).add_(basis, alpha=1e-4), group)
     overlap = new.mT @ basis
     weights = overlap.square()
     uncovered = (1 - weights.sum(2, keepdim=True)).clamp_min_(0)

@@ -9,8 +9,9 @@ import torch
 
 from . import state
 from .collectives import world_rank
-from .engine import Engine, Exchanged
+from .engine import Engine
 from .errors import LowRankError, on_every_rank, require_agreement
+from .exchange import Averages
 from .replicas import reconcile
 from .settings import read_settings
 from .shard import Layout
@@ -23,7 +24,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         self.settings = read_settings(settings)
         self._engine: Engine | None = None
-        self._exchanged: Exchanged | None = None
+        self._averages: Averages | None = None
         self._max_norm = self.settings.max_grad_norm
         self._loss_scale = 1.0
         self.step_was_skipped = False
@@ -96,29 +97,33 @@ class LowRankOptimizer(torch.optim.Optimizer):
         require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k != "offload"})
 
     @torch.no_grad()
-    def _exchange(self) -> Exchanged:
-        if self._exchanged is None:
+    def _average(self) -> Averages:
+        if self._averages is None:
             with torch.autocast(self.engine.layout.device.type, enabled=False):
-                self._exchanged = self.engine.exchange(self._max_norm, self._loss_scale)
-        return self._exchanged
+                self._averages = self.engine.average()
+        return self._averages
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Collective. A step with inf or NaN in any rank's gradient is skipped on all. Uses up the gradients."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        exchanged = self._exchange()
-        with torch.autocast(self.engine.layout.device.type, enabled=False):
-            self.engine.apply(exchanged, self.param_groups)
-        self.step_was_skipped = not exchanged.finite
+        self._apply()
         self.zero_grad()
         return loss
 
+    def _apply(self) -> None:
+        averages = self._average()
+        with torch.autocast(self.engine.layout.device.type, enabled=False):
+            self.step_was_skipped = not self.engine.apply(averages, self.param_groups, self._max_norm, self._loss_scale)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._exchanged, self._max_norm, self._loss_scale = None, self.settings.max_grad_norm, 1.0
+        self._averages, self._max_norm, self._loss_scale = None, self.settings.max_grad_norm, 1.0
         super().zero_grad()
-        if self._engine is not None and self._engine.layout.collector:
-            self._engine.layout.collector.clear()
+        if self._engine is not None:
+            if self._engine.layout.collector:
+                self._engine.layout.collector.clear()
+            self._engine.exchange.gradients_dropped()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. Every rank has its own, and must save it."""

@@ -3,33 +3,27 @@
 It takes four exchanges of its own, and the moments are left as they are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .exchange import Exchange
 from .matrices import MatrixBatch, seeded_normal
 from .method import orthonormalize
 from .plan import OVERSAMPLING
-from .wire import Message
 
 
-def refresh(
-    batches: Sequence[MatrixBatch],
-    step: int,
-    seed: int,
-    new_message: Callable[[], Message],
-    send: Callable[[Message], None],
-) -> None:
+def refresh(batches: Sequence[MatrixBatch], step: int, seed: int, exchange: Exchange) -> None:
     due = [batch for batch in batches if (step - 1) % batch.plan.refresh_every == 0]
     if not due:
         return
 
     def averaged_products(factors: list[Tensor], transposed: bool) -> list[Tensor]:
-        message = new_message()
+        message = exchange.message()
         for batch, factor in zip(due, factors):
             message.put(batch, _products(batch, factor, transposed), batch.plan.bits, "refresh")
-        send(message)
+        exchange.complete([message])
         return [message.get(batch) for batch in due]
 
     rights = []
@@ -42,6 +36,8 @@ def refresh(
     for _ in range(2):
         lefts = [orthonormalize(sketch) for sketch in averaged_products(rights, transposed=False)]
         small = averaged_products(lefts, transposed=True)
+        if not all(sketch.abs().max() < 1e15 for sketch in small):
+            return  # The step will be skipped.
         rights = [orthonormalize(sketch) for sketch in small]
     for batch, left, sketch in zip(due, lefts, small):
         right, _, rotation = torch.linalg.svd(sketch, full_matrices=False)

@@ -107,6 +107,25 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+# Keys of DeepSpeed's Adam. Those with a value here have no other that lowrank could honour.
+_ADAM_KEYS = {
+    "torch_adam": None,
+    "fp32_optimizer_states": None,
+    "adam_w_mode": True,
+    "bias_correction": True,
+    "amsgrad": False,
+}
+
+
+def without_adam_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    for key, only in _ADAM_KEYS.items():
+        if only is not None and given.get(key, only) != only:
+            raise LowRankError(
+                f"LowRankAdam works as AdamW does with {key!r} set to {str(only).lower()}. Remove the key."
+            )
+    return {key: value for key, value in given.items() if key not in _ADAM_KEYS}
+
+
 def read_settings(given: Mapping[str, Any]) -> Settings:
     """Check what a user wrote, and fill in the preset and the defaults. `None` stands for the default."""
     types = {field.name: str(field.type) for field in fields(Settings)}

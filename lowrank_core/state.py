@@ -65,7 +65,7 @@ def save_piece(engine: Engine, remainders: bool = True) -> Piece:
         "node": engine.layout.topology.node,
         "nodes": engine.layout.topology.nodes,
         "seed": engine.settings.seed,
-        "recent_norm": engine.recent_norm,
+        "expected": [engine.expected_clip, engine.expected_loss_scale],
         "stats": asdict(engine.stats),
         "structure": {shard.info.name: _structure(engine, shard) for shard in engine.shards},
         "clocks": {shard.info.name: asdict(clock) for shards, clock in clocks for shard in shards},
@@ -151,6 +151,8 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
             if all(covers(parts(s.info.name, "residual", theirs), s.gradient_span) for s, _ in _residuals(engine))
         ]
     require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]})
+    if any(gather_json(engine.exchange.begun)):  # A backward pass had no step.
+        engine.exchange.finish()
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
 
     for shard, fields in _fields(engine):
@@ -163,7 +165,8 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
         for node in mine:
             saved = parts(shard.info.name, "residual", by_node[node])
             residual.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
-    engine.stats, engine.recent_norm = Stats(**facts[0]["stats"]), facts[0]["recent_norm"]
+    engine.stats = Stats(**facts[0]["stats"])
+    engine.expected_clip, engine.expected_loss_scale = facts[0]["expected"]
     for index, batch in enumerate(engine.matrices):
         clock = Clock(**facts[0]["clocks"][batch.shards[0].info.name])
         if not batch.plan.adaptive:

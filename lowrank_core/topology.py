@@ -68,8 +68,8 @@ def from_nodes(nodes: list[list[int]]) -> Topology:
     return Topology(subgroup(nodes) if len(across) > 1 else None, subgroup(across) if len(nodes) > 1 else None)
 
 
-def from_node_size(node_size: int | None) -> Topology:
-    """Nodes of consecutive ranks. `None` means one node a machine, or one a rank when there is a single machine."""
+def resolve_node_size(node_size: int | None) -> int:
+    """`None` means one node a machine, or one a rank when there is a single machine. Collective."""
     ranks = world_size()
     if node_size is None:
         counts = machines()
@@ -83,7 +83,13 @@ def from_node_size(node_size: int | None) -> Topology:
         raise LowRankError(
             f"node_size is {node_size}, which does not divide the {ranks} ranks. Set it to the ranks on each node."
         )
-    return from_nodes([list(range(first, first + node_size)) for first in range(0, ranks, node_size)])
+    return node_size
+
+
+def from_node_size(node_size: int | None) -> Topology:
+    """Nodes of consecutive ranks."""
+    node_size = resolve_node_size(node_size)
+    return from_nodes([list(range(first, first + node_size)) for first in range(0, world_size(), node_size)])
 
 
 def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> Topology:

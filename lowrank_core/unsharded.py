@@ -1,6 +1,6 @@
 """The layout of a model that every rank holds whole: a single process, DDP, and ZeRO stages 0 to 2."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -16,13 +16,15 @@ from .spans import Span
 from .topology import Topology
 
 
-def take_gradients(param: Tensor, collector: Collector, index: int) -> torch.utils.hooks.RemovableHandle:
+def take_gradients(
+    param: Tensor, collector: Collector, index: int, local: Callable[[Tensor], Tensor] = Tensor.detach
+) -> torch.utils.hooks.RemovableHandle:
     """Hand each gradient to the collector as soon as it is ready. The framework then has nothing to reduce."""
 
     def take(param: Tensor) -> None:
         if param.grad is not None:
             gradient, param.grad = param.grad, None
-            collector.add(index, gradient)
+            collector.add(index, local(gradient))
 
     return param.register_post_accumulate_grad_hook(take)
 

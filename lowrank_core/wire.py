@@ -8,6 +8,7 @@ replicas get the same bits.
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,11 +42,13 @@ class _Entry:
 
 
 class Message:
-    """`put` every tensor, `send` once, then `get` each mean. All ranks put the same shapes in the same order."""
+    """`put` every tensor; `start`, `relay`, `wait`; then `get` each mean. All ranks put the same shapes in order."""
 
     def __init__(self, topology: Topology, dtype: torch.dtype) -> None:
         self._topology, self._dtype = topology, dtype
         self._entries: dict[Hashable, _Entry] = {}
+        self._hop: tuple[Any, Tensor] | None = None
+        self._lanes: dict[int, int] = {}
 
     def put(self, key: Hashable, share: Tensor, bits: int, kind: str) -> None:
         """`share` is (count, ...): `count` tensors, which the ranks of a node add up to the node's value."""
@@ -77,45 +80,59 @@ class Message:
             sizes[entry.kind] += entry.own.numel() * self._topology.node_size
         return sizes
 
-    def send(self) -> None:
-        if not self._entries:
+    def start(self) -> None:
+        """Begin the first hop, if it has not begun. Never waits."""
+        if self._hop is None and self._entries and self._topology.nodes > 1:
+            self._swap() if self._topology.nodes == 2 else self._scatter()
+
+    def relay(self) -> None:
+        """Among more than two nodes, each averages one part and sends it to all: a ring's bytes, in two hops."""
+        if self._hop is not None and self._topology.nodes > 2:
+            means = [codec.encode(self._mean(data, bits), bits).flatten() for bits, data in self._received_lanes()]
+            self._send(torch.cat(means).repeat(self._topology.nodes, 1))
+
+    def wait(self) -> None:
+        if self._hop is None:
             return
         if self._topology.nodes == 2:
-            self._swap()
-        elif self._topology.nodes > 2:
-            self._sum_parts_and_gather()
-
-    def _swap(self) -> None:
-        """Two nodes trade whole messages, in one hop."""
-        entries, node = list(self._entries.values()), self._topology.node
-        outgoing = torch.cat([entry.own.flatten() for entry in entries])[None]
-        incoming, rows = torch.empty_like(outgoing), [node, 1 - node]
-        dist.all_to_all_single(incoming, outgoing, rows, rows, group=self._topology.slow)
-        for entry, theirs in zip(entries, incoming[0].split([entry.own.numel() for entry in entries])):
-            entry.terms.insert(1 - node, theirs.view_as(entry.own))
-
-    def _sum_parts_and_gather(self) -> None:
-        """Each node averages one part and sends it to all: a ring all-reduce's bytes in two hops, at any size."""
-        nodes = self._topology.nodes
-        lanes: dict[int, list[_Entry]] = {}
-        for entry in self._entries.values():
-            lanes.setdefault(entry.bits, []).append(entry)
-        parts = []
-        for bits, entries in lanes.items():
-            lane, whole = torch.cat([entry.own.flatten() for entry in entries]), nodes * codec.block_bytes(bits)
-            parts.append(pad_to(lane, ceil_div(len(lane), whole) * whole).view(nodes, -1))
-
-        def hop(outgoing: Tensor) -> list[Tensor]:
-            incoming = torch.empty_like(outgoing)
-            dist.all_to_all_single(incoming, outgoing, group=self._topology.slow)
-            received = incoming.split([part.shape[1] for part in parts], 1)
-            return [data.unflatten(1, (-1, codec.block_bytes(bits))) for bits, data in zip(lanes, received)]
-
-        means = [codec.encode(self._mean(data, bits), bits) for bits, data in zip(lanes, hop(torch.cat(parts, 1)))]
-        for entries, data in zip(lanes.values(), hop(torch.cat([mean.flatten() for mean in means]).repeat(nodes, 1))):
+            entries = list(self._entries.values())
+            for entry, theirs in zip(entries, self._received()[0].split([entry.own.numel() for entry in entries])):
+                entry.terms.insert(1 - self._topology.node, theirs.view_as(entry.own))
+            return
+        for bits, data in self._received_lanes():
+            entries = [entry for entry in self._entries.values() if entry.bits == bits]
             counts = [len(entry.own) for entry in entries]
             for entry, blocks in zip(entries, data.flatten(0, 1)[: sum(counts)].split(counts)):
                 entry.terms = [blocks]
+
+    def _swap(self) -> None:
+        """Two nodes trade whole messages, in one hop."""
+        node = self._topology.node
+        self._send(torch.cat([entry.own.flatten() for entry in self._entries.values()])[None], [node, 1 - node])
+
+    def _scatter(self) -> None:
+        nodes, parts = self._topology.nodes, {}
+        for bits in dict.fromkeys(entry.bits for entry in self._entries.values()):
+            lane = torch.cat([entry.own.flatten() for entry in self._entries.values() if entry.bits == bits])
+            whole = nodes * codec.block_bytes(bits)
+            parts[bits] = pad_to(lane, ceil_div(len(lane), whole) * whole).view(nodes, -1)
+        self._lanes = {bits: part.shape[1] for bits, part in parts.items()}
+        self._send(torch.cat(list(parts.values()), 1))
+
+    def _send(self, outgoing: Tensor, rows: list[int] | None = None) -> None:
+        incoming = torch.empty_like(outgoing)
+        work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=self._topology.slow, async_op=True)
+        self._hop = work, incoming
+
+    def _received(self) -> Tensor:
+        assert self._hop is not None
+        self._hop[0].wait()
+        return self._hop[1]
+
+    def _received_lanes(self) -> list[tuple[int, Tensor]]:
+        """For each width of numbers, (nodes, blocks, bytes)."""
+        lanes = zip(self._lanes, self._received().split(list(self._lanes.values()), 1))
+        return [(bits, data.unflatten(1, (-1, codec.block_bytes(bits)))) for bits, data in lanes]
 
     def _mean(self, terms: Tensor, bits: int) -> Tensor:
         total = codec.decode(terms[0], bits, self._dtype)

@@ -2,11 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from lowrank_core import LowRankError
+
+from .config_file import read_config
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Preset:
     lr: float = 1e-3
     embedding_lr_factor: float = 1.0
     betas: tuple[float, float] = (0.9, 0.99)
+    micro_batch_size: int = 32
 
 
 # 60m to 7b are the shapes of the GaLore and TSR-Adam papers.
@@ -32,7 +38,7 @@ PRESETS = {
     "130m": Preset(768, 2048, 12, 12),
     "350m": Preset(1024, 2736, 16, 24, lr=6e-4),
     "1b": Preset(2048, 5461, 32, 24, lr=4e-4),
-    "7b": Preset(4096, 11008, 32, 32, sequence_length=2048, lr=3e-4),
+    "7b": Preset(4096, 11008, 32, 32, sequence_length=2048, lr=3e-4, micro_batch_size=1),
 }
 
 
@@ -48,6 +54,28 @@ def llama_config(preset: Preset, vocabulary: int | None = None, **overrides: Any
         num_hidden_layers=preset.layers,
         **settings | overrides,
     )
+
+
+def model_config(source: str) -> Any:
+    """From a preset's name, a transformers config file, or a folder that holds one."""
+    from transformers import CONFIG_MAPPING
+
+    if source.lower() in PRESETS:
+        return llama_config(PRESETS[source.lower()])
+    path = Path(source, "config.json") if Path(source).is_dir() else Path(source)
+    if not path.is_file():
+        raise LowRankError(
+            f"The model {source!r} is not a config file, a model's folder or one of {', '.join(PRESETS)}."
+        )
+    values = read_config(path)
+    if not isinstance(kind := values.get("model_type"), str) or kind not in CONFIG_MAPPING:
+        raise LowRankError(
+            f"model_type in {path} is {kind!r}, which transformers does not know. Custom code is not run."
+        )
+    try:
+        return CONFIG_MAPPING[kind].from_dict(values)
+    except Exception as error:
+        raise LowRankError(f"{path} is not a valid {kind} config: {error}") from None
 
 
 def build_llama(config: Any, seed: int) -> nn.Module:

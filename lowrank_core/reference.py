@@ -1,0 +1,85 @@
+"""The method for one process, in plain torch. It shares no code with the engine, which every back end is held to."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+class Reference:
+    """`bases` are the first (left, right) of each matrix, `scales` its step size. Other weights get AdamW."""
+
+    def __init__(
+        self,
+        bases: Mapping[str, list[Tensor]],
+        scales: Mapping[str, float],
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+    ) -> None:
+        self.bases, self.scales = bases, scales
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self.energies = {name: [basis.new_zeros(len(basis)) for basis in pair] for name, pair in bases.items()}
+        self.sketches = {name: [0, 0] for name in bases}
+        self.residuals: dict[str, Tensor] = {}
+        self.moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self.steps, self.forecast = 0, 1.0
+
+    @torch.no_grad()
+    def step(
+        self,
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        sides: Mapping[str, int | None],
+        clip: float,
+    ) -> None:
+        """`sides` says which basis of each matrix is refreshed: 0 the left, 1 the right, or None."""
+        self.steps += 1
+        for name, gradient in gradients.items():
+            if name in self.bases:
+                matrix = gradient.reshape(len(self.bases[name][0]), -1)
+                core = self._project(name, matrix, sides[name], clip)
+                left, right = self.bases[name]
+                size = self.scales[name] * matrix.numel() ** 0.5 / len(core)
+                direction = size * left @ self._adam(name, core, ahead=sides[name] is not None) @ right.T
+            else:
+                direction = self._adam(name, clip * gradient, ahead=False)
+            weights[name].mul_(1 - self.lr * self.weight_decay).sub_(self.lr * direction.view_as(gradient))
+        self.forecast = max(clip, self.forecast / 2)
+
+    def _project(self, name: str, gradient: Tensor, side: int | None, clip: float) -> Tensor:
+        left, right = bases = self.bases[name]
+        factors = [(e / e.mean() + 0.1).rsqrt() if e.any() else torch.ones_like(e) for e in self.energies[name]]
+        gradient = factors[0][:, None] * gradient * factors[1]
+        residual = self.residuals.setdefault(name, torch.zeros_like(gradient))
+        if side is None:
+            core = left.T @ (clip * gradient) @ right
+            residual += clip * gradient - left @ core @ right.T
+            return core
+
+        def turn(matrix: Tensor) -> Tensor:  # The right side is the left side of the transpose.
+            return matrix.T if side else matrix
+
+        old, other = bases[side], bases[1 - side]
+        sketch = min(1, clip / self.forecast) * turn(self.forecast * gradient + residual) @ other
+        residual += clip * gradient - turn(sketch @ other.T)
+        self.sketches[name][side] += 1
+        energy = sketch.square().mean(1) / factors[side] ** 2
+        self.energies[name][side].lerp_(energy, 1 / min(self.sketches[name][side], 20))
+
+        first, second = map(turn, self.moments.get(name, 2 * (torch.zeros_like(old.T @ old),)))
+        momentum = self.betas[0] * old @ first + (1 - self.betas[0]) * sketch
+        new, triangle = torch.linalg.qr(momentum / momentum.abs().max().clamp_min(1e-30) + 1e-4 * old)
+        bases[side] = new = new * triangle.diagonal().sign()
+        overlap = new.T @ old
+        second = overlap**2 @ second + (1 - (overlap**2).sum(1, keepdim=True)) * second.mean(0)
+        self.moments[name] = turn(overlap @ first), turn(second)
+        return turn(new.T @ sketch)
+
+    def _adam(self, name: str, gradient: Tensor, ahead: bool) -> Tensor:
+        (beta1, beta2), (first, second) = self.betas, self.moments.get(name, 2 * (torch.zeros_like(gradient),))
+        first, second = beta1 * first + (1 - beta1) * gradient, beta2 * second + (1 - beta2) * gradient**2
+        self.moments[name] = first, second
+        momentum = beta1 * first + (1 - beta1) * gradient if ahead else first
+        return momentum / (1 - beta1**self.steps) / ((second / (1 - beta2**self.steps)).sqrt() + self.eps)

@@ -1,0 +1,53 @@
+"""Kinds of command-line values, and the flags that several commands share."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text} is too small: it must be {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text} must be a number above 0")
+    return float(text)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} must be NAME=VALUE, such as compression=30")
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    text = "an optimizer setting, such as compression=30; may be repeated"
+    parser.add_argument("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help=text)
+
+
+def add_launch(parser: argparse.ArgumentParser, workers: int = 1, timeout: int = 1800) -> None:
+    add = parser.add_argument
+    add("--workers", type=at_least(1), default=workers, help="local processes to start, if no launcher has")
+    add("--timeout", type=positive, default=timeout, help=f"seconds to wait for a silent peer (default {timeout})")
+    add("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+
+
+def add_text(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", type=Path, nargs="+", help="text files (plain, gzip, JSON lines), or one folder of cached tokens")
+    add("--valid", type=Path, nargs="+", default=[], help="validation text (default: the last 2%% of the text)")
+    add("--text-field", default="text", help="the key of the text in JSON lines")
+    add("--tokenizer", help="a tokenizer.json, a model's folder or a hub name (default: train one)")
+    add("--vocabulary", type=at_least(257), help="the size of a tokenizer that is trained")

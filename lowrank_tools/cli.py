@@ -1,0 +1,52 @@
+"""The `lowrank` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from lowrank_core import LowRankError
+
+COMMANDS = {
+    "demo": "train a small model with lowrank and with AdamW, and compare them",
+    "train": "train a Llama on text files",
+    "tokenize": "turn text files into a folder of tokens",
+    "run": "run a training script that cannot be edited, with lowrank switched on",
+    "check": "verify every back end on this cluster, and measure its links",
+    "plan": "predict bytes, memory and step time on a cluster",
+    "report": "compare runs in an HTML page or a CSV file",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if len(arguments) > 1 and arguments[0].startswith("--local_rank="):  # The deepspeed launcher puts it first.
+        arguments[:2] = arguments[1], arguments[0]
+    parser = argparse.ArgumentParser("lowrank", description="Train LLMs over ordinary networks.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    try:
+        for name, purpose in COMMANDS.items():
+            subparser = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+            if arguments[:1] == [name]:
+                module = importlib.import_module(f"lowrank_tools.{name}")
+                module.add_arguments(subparser)
+        args = parser.parse_args(arguments)
+        if getattr(args, "workers", 1) > 1 and "RANK" not in os.environ:
+            from .launch import spawn
+
+            return spawn(args.workers, arguments)
+        return module.run(args) or 0
+    except LowRankError as error:
+        print(f"lowrank: {error}", file=sys.stderr, flush=True)
+    except ModuleNotFoundError as error:
+        if error.name not in ("hjson", "matplotlib", "tokenizers", "tqdm", "transformers"):
+            raise
+        print(f'lowrank: {error.name} is not installed. In the checkout, run pip install ".[tools]".', file=sys.stderr)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"lowrank: {error.filename}: {error.strerror}. Check the path and the disk.", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 2

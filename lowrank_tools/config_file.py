@@ -1,0 +1,41 @@
+"""Reads JSON configs as people save them: with comments or trailing commas, as DeepSpeed allows, in any Unicode."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from lowrank_core import LowRankError
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise LowRankError(f"{path} has the key {twice[0]!r} twice. Remove one.")
+        return dict(pairs)
+
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        try:
+            config = json.loads(text, object_pairs_hook=unique)
+        except json.JSONDecodeError:
+            config = hjson.loads(text, object_pairs_hook=unique)
+    except OSError as error:
+        raise LowRankError(f"The config {path} cannot be read ({error.strerror}). Name a JSON file.") from None
+    except UnicodeDecodeError:
+        raise LowRankError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except hjson.HjsonDecodeError as error:
+        raise LowRankError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Correct it.") from None
+    if not isinstance(config, dict) or not config:
+        raise LowRankError(f"The config {path} is empty, or not a JSON object. Start from a file in configs/.")
+    if odd := [key for key in config if not key.replace("-", "_").lstrip("$/#").isidentifier()]:
+        raise LowRankError(f'{path} has the key {odd[0]!r}. Use plain quotes (") and spaces.')
+    return config
+
+
+def without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    """ "auto" asks the training script to choose, and so does a missing key."""
+    return {k: without_auto(v) if isinstance(v, dict) else v for k, v in config.items() if v != "auto"}

@@ -1,0 +1,63 @@
+"""A run's metrics, as JSON lines. docs/formats.md describes them."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lowrank_core import LowRankError
+
+FORMAT_VERSION = 1
+FILE_NAME = "metrics.jsonl"
+
+
+def start_metrics(path: Path, step: int, facts: dict[str, Any]) -> None:
+    """Mark a start or a resume. Rows after `step` that the file already has no longer count."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read() not in (b"", b"\n"):  # A kill cut the last line short.
+            file.write(b"\n")
+    append_metrics(path, {"format_version": FORMAT_VERSION, "start": step, **facts})
+
+
+def append_metrics(path: Path, row: dict[str, Any]) -> None:
+    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    with path.open("a") as file:
+        file.write(json.dumps(strict) + "\n")
+
+
+@dataclass
+class Metrics:
+    facts: dict[str, Any] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    unreadable_lines: int = 0
+
+
+def read_metrics(path: Path) -> Metrics:
+    """`path` is a run's folder, or its file."""
+    path, metrics, decode = path / FILE_NAME if path.is_dir() else path, Metrics(), json.JSONDecoder().decode
+    if not path.is_file():
+        raise LowRankError(f"{path} does not exist. Name the --output folder of a run, or its {FILE_NAME}.")
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4))
+    with path.open(encoding=encoding, errors="replace") as file:
+        for line in file:
+            try:
+                row = decode(line)
+            except ValueError:
+                row = None
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                metrics.rows.append(row)
+            elif isinstance(row, dict) and all(isinstance(row.get(key), int) for key in ("format_version", "start")):
+                if row["format_version"] > FORMAT_VERSION:
+                    raise LowRankError(f"{path} was written by a newer lowrank. Upgrade to read it.")
+                metrics.facts = row
+                while metrics.rows and metrics.rows[-1]["step"] > row["start"]:
+                    metrics.rows.pop()
+            else:
+                metrics.unreadable_lines += bool(line.strip())
+    if not metrics.facts:
+        raise LowRankError(f"{path} is not a metrics file of lowrank. Name the --output folder of a run.")
+    return metrics

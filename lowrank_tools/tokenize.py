@@ -1,0 +1,16 @@
+"""`lowrank tokenize`."""
+
+import argparse
+from pathlib import Path
+
+from .arguments import add_text
+from .tokens import cache_tokens
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_text(parser)
+    parser.add_argument("--output", type=Path, default=Path("runs/tokens"), help="where the folder of tokens is made")
+
+
+def run(args: argparse.Namespace) -> None:
+    print(cache_tokens(args.text, args.valid, args.output, args.tokenizer, args.vocabulary or 32000, args.text_field))

@@ -1,0 +1,55 @@
+"""Sizes, times and rates, to and from text."""
+
+import re
+
+from lowrank_core import LowRankError
+
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_NUMBER = r"\s*(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} PB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+def rate(bytes_a_second: float) -> str:
+    return size(8 * bytes_a_second).replace("B", "bit/s")
+
+
+def _scaled(number: str, prefix: str, binary: str) -> float:
+    return float(number) * (1024 if binary else 1000) ** _PREFIXES[prefix.lower()]
+
+
+def read_rate(text: str) -> float:
+    """Bytes a second. A small b is a bit, and a capital B a byte."""
+    match = re.fullmatch(rf"{_NUMBER}([kmgt]?)(i?)(bits?|bytes?|b)\s*(?:ps|/s|/sec)\s*", text, re.IGNORECASE)
+    if (
+        not match
+        or not 0 < float(match[1]) < float("inf")
+        or (match[4] == "B" and "ps" in text.lower() and text.isupper())
+    ):
+        raise LowRankError(f"The rate {text!r} needs a number above 0 and a clear unit, such as 10Gbps or 1.25GB/s.")
+    in_bytes = match[4] == "B" or match[4].lower().startswith("byte")
+    return _scaled(match[1], match[2], match[3]) / (1 if in_bytes else 8)
+
+
+def read_size(text: str) -> float:
+    if not (match := re.fullmatch(rf"{_NUMBER}([kKMGT]?)(i?)B\s*", text)):
+        raise LowRankError(f"The size {text!r} needs a number and a unit of bytes, such as 80GB.")
+    return _scaled(match[1], match[2], match[3])
+
+
+def read_duration(text: str) -> float:
+    if not (match := re.fullmatch(rf"{_NUMBER}(us|µs|ms|s)\s*", text)):
+        raise LowRankError(f"The time {text!r} needs a number and a unit, such as 60ms.")
+    return float(match[1]) * {"s": 1, "ms": 1e-3}.get(match[2], 1e-6)
