@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from lowrank_core import LowRankError
 from lowrank_core.errors import on_every_rank
+from lowrank_core.optimizer import adamw_groups
 from lowrank_core.topology import from_node_size
 from lowrank_core.unsharded import unsharded_layout
 
@@ -22,10 +23,14 @@ class LowRankEngine(EngineSeams):
     coordinator: Any = None
     """ZeRO-3's gatherer of weights."""
 
-    @staticmethod
-    def wanted(config: dict[str, Any], optimizer: Any) -> bool:
+    imposed: ClassVar[dict[str, Any] | None] = None
+    """Set by `lowrank run`: settings with which to replace whatever Adam a script names."""
+
+    @classmethod
+    def wanted(cls, config: dict[str, Any], optimizer: Any) -> bool:
         return (
-            names_lowrank(config)
+            cls.imposed is not None
+            or names_lowrank(config)
             or isinstance(optimizer, LowRankAdam)
             or getattr(optimizer, "func", optimizer) is LowRankAdam
         )
@@ -52,10 +57,7 @@ class LowRankEngine(EngineSeams):
                 raise LowRankError(
                     f"{NAME} cannot work with deepspeed.moe's expert parallelism. Use ordinary expert modules."
                 )
-            if given is None:
-                optimizer = LowRankAdam(model_parameters, **self.optimizer_params() or {})
-            else:
-                optimizer = given if isinstance(given, LowRankAdam) else given(model_parameters)
+            optimizer = self._make_optimizer(given, model_parameters)
             optimizer.settings = merge_settings(optimizer.settings, self.config_dict, self.gradient_clipping())
         optimizer.require_same_settings()
         topology = from_node_size(optimizer.settings.node_size)
@@ -66,7 +68,21 @@ class LowRankEngine(EngineSeams):
             layout = unsharded_layout(self.module, optimizer.trained, topology)
         optimizer.bind(layout)
         optimizer.loss_scaler = self.make_loss_scaler()
+        optimizer.engine.expected_loss_scale = optimizer.cur_scale
         return optimizer
+
+    def _make_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
+        given = given(model_parameters) if callable(given) else given
+        if isinstance(given, LowRankAdam):
+            return given
+        kind = type(given).__name__ if given else str(lookup(self.config_dict, "optimizer.type"))
+        if kind.lower() not in (
+            ("adamw", "fusedadam", "deepspeedcpuadam") if given else ("adamw", "adam", NAME.lower())
+        ):
+            raise LowRankError(f"lowrank takes the place of AdamW, and this script uses {kind}. Switch it to AdamW.")
+        if given:  # The groups stay the same objects, so an LR scheduler that was made for them still works.
+            return LowRankAdam(adamw_groups(given), **self.imposed or {})
+        return LowRankAdam(model_parameters, **{**(self.optimizer_params() or {}), **(self.imposed or {})})
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         scale = self.optimizer.cur_scale

@@ -1,5 +1,6 @@
 """LowRankAdam: the core's optimizer, with the loss scaling and the attributes that a DeepSpeed engine expects."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,11 +8,19 @@ from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.settings import without_adam_keys
 
 
+def _keep_under_offload() -> None:
+    """With offload in the config, Accelerate would swap the optimizer for DeepSpeed's dense CPU Adam."""
+    module: Any = sys.modules.get("accelerate.accelerator")
+    if (stock := getattr(module, "map_pytorch_optim_to_deepspeed", None)) and stock.__module__ != __name__:
+        module.map_pytorch_optim_to_deepspeed = lambda given: given if isinstance(given, LowRankAdam) else stock(given)
+
+
 class LowRankAdam(LowRankOptimizer):
     """Pass it to `deepspeed.initialize(optimizer=...)`, or name it in the config. Settings: docs/settings.md."""
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         super().__init__(params, **without_adam_keys(settings))
+        _keep_under_offload()
         self.loss_scaler: Any = None
         """DeepSpeed's, once the engine is set up."""
 

@@ -5,5 +5,6 @@ from lowrank_core.checkpoint import load_checkpoint, save_checkpoint
 
 from .fsdp1 import comm_hook
 from .optimizer import wrap
+from .takeover import enable
 
-__all__ = ["LowRankError", "comm_hook", "load_checkpoint", "save_checkpoint", "wrap"]
+__all__ = ["LowRankError", "comm_hook", "enable", "load_checkpoint", "save_checkpoint", "wrap"]

@@ -1,6 +1,7 @@
 """Every private torch name that this package uses. tests/fsdp_lowrank/test_private_names.py watches them."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,14 @@ from lowrank_core.spans import Span
 
 def inside_ddp_forward() -> nn.Module | None:
     return DistributedDataParallel._get_active_ddp_module()
+
+
+def forget_scheduler_wrapper(optimizer: Any) -> None:
+    """An LR scheduler has wrapped `step` of the optimizer's former class, to see that it is called."""
+    if vars(optimizer).pop("step", None):
+        step: Any = functools.partial(type(optimizer).step)
+        step._wrapped_by_lr_sched = optimizer._opt_called = True
+        optimizer.step = types.MethodType(step, optimizer)
 
 
 def fsdp2_groups(model: nn.Module) -> Iterator[Any]:
@@ -81,7 +90,8 @@ class FlatUnit:
         self.reduce_dtype = self._handle._reduce_dtype
 
     def shard(self) -> Tensor:
-        return self.flat.detach() if not self.sharded else self.flat._local_shard
+        # FSDP names the shard at the first forward. Until then the flat parameter is the shard.
+        return getattr(self.flat, "_local_shard", self.flat.data) if self.sharded else self.flat.data
 
     def members(self) -> Iterator[FlatMember]:
         flat, offset, starts = self.flat, 0, []
@@ -145,6 +155,7 @@ def redirect_clipping(
         else:
             norm.copy_(ours)  # This is the tensor that clip_grad_norm_ returns.
 
+    nn.utils.clip_grads_with_norm_ = clip_with_norm  # type: ignore[assignment]
     clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_ = total_norm, clip_with_norm  # type: ignore[assignment]
 
 

@@ -30,6 +30,13 @@ HYBRID_FIX = (
 )
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, the root still shows its unsharded weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> Layout:
     groups = list(_torch.fsdp2_groups(model))
     names: dict[Any, list[str]] = {param: names for names, param in distinct_parameters(model)}
@@ -126,7 +133,7 @@ def _taken_gradient(param: Tensor, name: str, collector: Collector, index: int) 
 
 
 def _take_before_reduce_scatter(model: nn.Module, indices: dict[Tensor, int], collector: Collector) -> None:
-    """Gradients go to the unsharded weights, which a module shows only during its forward. They last for the run."""
+    """Gradients go to the unsharded weights, which a module shows until its forward ends. They last for the run."""
     waiting = {
         (module, name): indices[param]
         for module in model.modules()
@@ -136,7 +143,7 @@ def _take_before_reduce_scatter(model: nn.Module, indices: dict[Tensor, int], co
     hooked: set[Tensor] = set()
 
     @torch.compiler.disable
-    def hook_unsharded(module: nn.Module, args: Any) -> None:
+    def hook_unsharded(module: nn.Module, args: Any, output: Any) -> None:
         for owner, name in list(waiting):
             if not isinstance(param := getattr(owner, name), DTensor):
                 index = waiting.pop((owner, name))
@@ -146,4 +153,4 @@ def _take_before_reduce_scatter(model: nn.Module, indices: dict[Tensor, int], co
 
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            module.register_forward_pre_hook(hook_unsharded)
+            module.register_forward_hook(hook_unsharded, prepend=True)

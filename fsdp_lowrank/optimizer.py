@@ -20,9 +20,9 @@ from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.topology import from_node_size
 from lowrank_core.unsharded import unsharded_layout
 
-from . import _torch
+from . import _huggingface, _torch
 from .fsdp1 import FlatModel
-from .fsdp2 import fsdp2_layout
+from .fsdp2 import fsdp2_layout, reshard
 
 _wrapped: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _optimizers: "weakref.WeakSet[WrappedOptimizer]" = weakref.WeakSet()
@@ -37,6 +37,7 @@ def wrap(
     parameters or parameter groups, as for AdamW; all of the model's by default. `settings` are in docs/settings.md.
     With FSDP1, `register_hook=False` leaves it to you to register `comm_hook`.
     """
+    reshard(model)
     with on_every_rank():
         optimizer = WrappedOptimizer(model.parameters() if params is None else params, **settings)
     optimizer.attach(model, register_hook)
@@ -73,6 +74,7 @@ class WrappedOptimizer(LowRankOptimizer):
         _optimizers.add(self)
         _torch.redirect_clipping(_owns_gradient, _clip)
         _torch.redirect_unscaling(_unscale)
+        _huggingface.redirect(_clip)
         model.register_forward_pre_hook(self._before_forward, prepend=True)
         for module in filter(None, (model, self._ddp)):
             module.zero_grad = self._zero_both(module.zero_grad)  # type: ignore[method-assign, assignment]
@@ -119,6 +121,10 @@ class WrappedOptimizer(LowRankOptimizer):
         self._averages = None
 
 
+def is_deepspeed_engine(model: nn.Module) -> bool:
+    return type(model).__module__.startswith(("deepspeed", "ds_lowrank"))
+
+
 def _kind(model: nn.Module) -> str:
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         return "fsdp2"
@@ -133,7 +139,7 @@ def _check_timing(model: nn.Module, kind: str) -> None:
             raise LowRankError(f"{name} already has a gradient. Call wrap before the first backward pass.")
         if kind == "unsharded" and isinstance(param, DTensor):
             raise LowRankError(f"{name} is a DTensor. Tensor parallelism is not supported: shard with fully_shard.")
-        if hasattr(param, "ds_id") or type(model).__module__.startswith(("deepspeed", "ds_lowrank")):
+        if hasattr(param, "ds_id") or is_deepspeed_engine(model):
             raise LowRankError(
                 "DeepSpeed manages this model. Import ds_lowrank and name LowRankAdam in its config instead."
             )

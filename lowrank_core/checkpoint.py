@@ -21,7 +21,7 @@ SUFFIX = "_optim_states.pt"
 
 def save_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, extra: Any = None) -> None:
     """Save the model's weights, the optimizer and `extra` (tensors and plain values). Every rank calls this."""
-    write_files(Path(folder), {f"rank_{world_rank()}{SUFFIX}": {"lowrank": rank_record(optimizer, extra)}})
+    write_rank_record(Path(folder), rank_record(optimizer, extra))
 
 
 def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, *, weights_only: bool = False) -> Any:
@@ -47,6 +47,10 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
         "piece": state.save_piece(engine, remainders=False),
         "extra": extra,
     }
+
+
+def write_rank_record(folder: Path, record: dict[str, Any]) -> None:
+    write_files(folder, {f"rank_{world_rank()}{SUFFIX}": {"lowrank": record}})
 
 
 def write_files(folder: Path, files: dict[str, Any]) -> None:

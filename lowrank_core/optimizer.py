@@ -15,9 +15,18 @@ from .exchange import Averages
 from .replicas import reconcile
 from .settings import read_settings
 from .shard import Layout
-from .stats import Stats
+from .stats import Stats, add_to_trainer_logs
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+
+
+def adamw_groups(adamw: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """The parameter groups of an AdamW that lowrank is to replace."""
+    for group in adamw.param_groups:
+        for key, only in (("amsgrad", False), ("maximize", False), ("bias_correction", True)):
+            if group.get(key, only) != only:
+                raise LowRankError(f"lowrank cannot take the place of an AdamW with {key}={group[key]}. Leave it out.")
+    return adamw.param_groups
 
 
 class LowRankOptimizer(torch.optim.Optimizer):
@@ -91,6 +100,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 stacklevel=1,
             )
         self._engine, self._max_norm = engine, self.settings.max_grad_norm
+        add_to_trainer_logs()
 
     def require_same_settings(self) -> None:
         """For back ends, before they make process groups. Collective."""

@@ -40,6 +40,10 @@ class MatrixPlan:
         return wire_bytes(self.rows * width, self.bits), wire_bytes(self.columns * width, self.bits)
 
     @property
+    def peak_bytes(self) -> int:
+        return self.core_bytes + 2 * sum(self.sketch_bytes) if self.published else max(self.sketch_bytes)
+
+    @property
     def average_bytes(self) -> float:
         if self.published:
             return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every

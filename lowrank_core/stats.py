@@ -1,6 +1,9 @@
 """What the optimizer reports about its run."""
 
+import functools
+import sys
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -35,3 +38,25 @@ class Stats:
         """For a training log."""
         logs = {"lowrank_saving": self.saving, "lowrank_bytes_saved": self.dense_bytes - self.bytes_sent}
         return logs | ({"lowrank_captured": sum(self.captured.values()) / len(self.captured)} if self.captured else {})
+
+
+def add_to_trainer_logs() -> None:
+    """If the program uses transformers' Trainer, its lines with the loss get `Stats.logs` too."""
+    if module := sys.modules.get("transformers.trainer"):
+        _extend_log(module.Trainer)
+
+
+@functools.cache
+def _extend_log(trainer_class: Any) -> None:
+    stock = trainer_class.log
+
+    @functools.wraps(stock)
+    def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        optimizer = trainer.optimizer
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        if isinstance(stats := getattr(optimizer, "stats", None), Stats) and logs.keys() & {"loss", "train_loss"}:
+            logs.update(stats.logs())
+        stock(trainer, logs, *args, **kwargs)
+
+    trainer_class.log = log

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import codec
 from .collectives import all_gather, reduce_scatter
-from .spans import ceil_div, pad_to
+from .spans import Span, ceil_div, pad_to
 from .topology import Topology
 
 
@@ -39,6 +39,13 @@ class _Entry:
     """(blocks, bytes): this rank's slice of its node's value."""
     terms: list[Tensor]
     """The slice of the mean over nodes is the mean of these."""
+    unsent: tuple[slice, Tensor] | None = None
+    """What this rank rounded away when it averaged these blocks for everyone, times the number of nodes."""
+
+
+def _shaped(blocks: Tensor, shape: torch.Size) -> Tensor:
+    count, numel = shape[0], shape[1:].numel()
+    return blocks[: count * ceil_div(numel, codec.BLOCK)].view(count, -1)[:, :numel].reshape(shape)
 
 
 class Message:
@@ -61,17 +68,17 @@ class Message:
 
     def get(self, key: Hashable) -> Tensor:
         """The mean over nodes."""
-        return self._read(self._entries[key], torch.stack(self._entries[key].terms))
+        entry = self._entries[key]
+        terms = all_gather(torch.stack(entry.terms), self._topology.fast).transpose(0, 1).flatten(1, 2)
+        return _shaped(self._mean(terms, entry.bits), entry.shape)
 
     def own(self, key: Hashable) -> Tensor:
-        """This node's value, rounded as it was sent."""
-        return self._read(self._entries[key], self._entries[key].own[None])
-
-    def _read(self, entry: _Entry, terms: Tensor) -> Tensor:
-        count, numel = entry.shape[0], entry.shape[1:].numel()
-        terms = all_gather(terms, self._topology.fast).transpose(0, 1).flatten(1, 2)
-        blocks = self._mean(terms, entry.bits)[: count * ceil_div(numel, codec.BLOCK)]
-        return blocks.view(count, -1)[:, :numel].reshape(entry.shape)
+        """What arrived of this node's value, after all rounding: the mean of these over nodes is `get`."""
+        entry = self._entries[key]
+        blocks = codec.decode(entry.own, entry.bits, self._dtype)
+        if entry.unsent is not None:
+            blocks[entry.unsent[0]] -= entry.unsent[1]
+        return _shaped(all_gather(blocks, self._topology.fast).flatten(0, 1), entry.shape)
 
     def bytes_by_kind(self) -> Counter[str]:
         """The size of the node's whole message."""
@@ -87,9 +94,22 @@ class Message:
 
     def relay(self) -> None:
         """Among more than two nodes, each averages one part and sends it to all: a ring's bytes, in two hops."""
-        if self._hop is not None and self._topology.nodes > 2:
-            means = [codec.encode(self._mean(data, bits), bits).flatten() for bits, data in self._received_lanes()]
-            self._send(torch.cat(means).repeat(self._topology.nodes, 1))
+        nodes, encoded = self._topology.nodes, []
+        if self._hop is None or nodes == 2:
+            return
+        for bits, data in self._received_lanes():
+            mean = self._mean(data, bits)
+            encoded.append(codec.encode(mean, bits))
+            unsent = (mean - codec.decode(encoded[-1], bits, self._dtype)).mul_(nodes)
+            part, held = Span(self._topology.node * len(mean), (self._topology.node + 1) * len(mean)), Span(0, 0)
+            for entry in self._lane(bits):
+                held = Span(held.stop, held.stop + len(entry.own))
+                if (common := held.overlap(part)).length:
+                    entry.unsent = slice(*common.within(held)), common.within(part).of(unsent)
+        self._send(torch.cat([blocks.flatten() for blocks in encoded]).repeat(nodes, 1))
+
+    def _lane(self, bits: int) -> list[_Entry]:
+        return [entry for entry in self._entries.values() if entry.bits == bits]
 
     def wait(self) -> None:
         if self._hop is None:
@@ -100,7 +120,7 @@ class Message:
                 entry.terms.insert(1 - self._topology.node, theirs.view_as(entry.own))
             return
         for bits, data in self._received_lanes():
-            entries = [entry for entry in self._entries.values() if entry.bits == bits]
+            entries = self._lane(bits)
             counts = [len(entry.own) for entry in entries]
             for entry, blocks in zip(entries, data.flatten(0, 1)[: sum(counts)].split(counts)):
                 entry.terms = [blocks]
@@ -113,7 +133,7 @@ class Message:
     def _scatter(self) -> None:
         nodes, parts = self._topology.nodes, {}
         for bits in dict.fromkeys(entry.bits for entry in self._entries.values()):
-            lane = torch.cat([entry.own.flatten() for entry in self._entries.values() if entry.bits == bits])
+            lane = torch.cat([entry.own.flatten() for entry in self._lane(bits)])
             whole = nodes * codec.block_bytes(bits)
             parts[bits] = pad_to(lane, ceil_div(len(lane), whole) * whole).view(nodes, -1)
         self._lanes = {bits: part.shape[1] for bits, part in parts.items()}

@@ -39,3 +39,9 @@ def read_config(path: Path) -> dict[str, Any]:
 def without_auto(config: dict[str, Any]) -> dict[str, Any]:
     """ "auto" asks the training script to choose, and so does a missing key."""
     return {k: without_auto(v) if isinstance(v, dict) else v for k, v in config.items() if v != "auto"}
+
+
+def section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := config.get(key, {}), dict):
+        raise LowRankError(f"{key!r} in the config is {value!r}. It must be an object, in braces.")
+    return value

@@ -10,7 +10,7 @@ from lowrank_core.settings import read_settings, without_adam_keys
 from lowrank_core.spans import ceil_div
 
 from .backends import Setup
-from .config_file import read_config, without_auto
+from .config_file import read_config, section, without_auto
 from .models import PRESETS, Preset
 
 
@@ -31,7 +31,7 @@ def preset_of(args: argparse.Namespace) -> Preset:
 
 def make_recipe(args: argparse.Namespace) -> Recipe:
     preset, config = preset_of(args), without_auto(read_config(args.config)) if args.config else {}
-    optimizer = _section(config, "optimizer")
+    optimizer = section(config, "optimizer")
     kind = str(args.optimizer or optimizer.get("type", "" if args.config else "lowrank")).lower()
     if kind not in ("lowrank", "lowrankadam", "adamw", "adam"):
         raise LowRankError(
@@ -39,20 +39,20 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
             '"AdamW" for the baseline.'
         )
     settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": config.get("gradient_clipping", 1.0)}
-    settings |= {"seed": args.seed} | without_adam_keys(_section(optimizer, "params")) | dict(args.set)
+    settings |= {"seed": args.seed} | without_adam_keys(section(optimizer, "params")) | dict(args.set)
     settings |= {name: value for name in ("lr", "node_size") if (value := getattr(args, name)) is not None}
     read_settings(settings)
 
-    stage = _section(config, "zero_optimization").get("stage", 0 if args.config else 2)
+    stage = section(config, "zero_optimization").get("stage", 0 if args.config else 2)
     if stage not in (0, 1, 2, 3):
         raise LowRankError(f"zero_optimization.stage in {args.config} is {stage!r}. Set it to 0, 1, 2 or 3.")
     backend = args.backend or f"zero{int(stage)}"
     if "scheduler" in config and not backend.startswith("zero"):
         raise LowRankError(f"{args.config} names a DeepSpeed scheduler, which {backend} cannot run. Remove it.")
-    if scheduler := _section(config, "scheduler"):
+    if scheduler := section(config, "scheduler"):
         filled = {"warmup_num_steps": max(2, args.steps // 10), "warmup_max_lr": settings["lr"]}
         filled = {"WarmupLR": filled, "WarmupDecayLR": filled | {"total_num_steps": args.steps}}
-        scheduler["params"] = filled.get(scheduler.get("type", ""), {}) | _section(scheduler, "params")
+        scheduler["params"] = filled.get(scheduler.get("type", ""), {}) | section(scheduler, "params")
     enabled = [name for name in ("bf16", "fp16") if _flag(config, name)]
     batch_size, accumulation = _batch(args, config, preset)
     setup = Setup(backend, settings, "adam" in kind[:4], args.dtype or (*enabled, "fp32")[0], accumulation, config)
@@ -60,14 +60,8 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
     return Recipe(setup, args.steps, batch_size, length, factor or preset.embedding_lr_factor, args.seed)
 
 
-def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(section := config.get(key, {}), dict):
-        raise LowRankError(f"{key!r} in the config is {section!r}. It must be an object, in braces.")
-    return section
-
-
 def _flag(config: dict[str, Any], key: str) -> bool:
-    if (value := _section(config, key).get("enabled", False)) not in (True, False):
+    if (value := section(config, key).get("enabled", False)) not in (True, False):
         raise LowRankError(f"{key}.enabled in the config is {value!r}. It must be true or false, without quotes.")
     return value
 

@@ -1,0 +1,108 @@
+"""Nodes on one machine, each in a network namespace, with the kernel's byte counters and links that can be slowed.
+
+It needs Linux and iproute2, and root or `unshare -rn`. Delay also needs vde-switch and vde-wirefilter.
+"""
+
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+INTERFACE = "eth0"
+
+
+@functools.cache
+def available() -> bool:
+    probe = ["unshare", "-n", "ip", "link", "add", "probe", "type", "bridge"]
+    return (
+        all(map(shutil.which, ("unshare", "nsenter", "ip")))
+        and not subprocess.run(probe, capture_output=True).returncode
+    )
+
+
+class Network:
+    """Traffic between the ranks of one node stays on its loopback, so only what crosses between nodes is counted."""
+
+    def __init__(self, nodes: int, round_trip_ms: float = 0) -> None:
+        """A round trip is added to node 0's link."""
+        if not available():
+            raise SystemExit(
+                "Network namespaces are not available. Install iproute2, and run as root or in unshare -rn."
+            )
+        self.nodes, self._processes, self._folder = nodes, [], tempfile.TemporaryDirectory()
+        *self._holders, self._hub = [self._new_namespace() for _ in range(nodes + 1)]
+        self._run(self._hub, "ip link add hub type bridge", "ip link set hub up")
+        for node, holder in enumerate(self._holders):
+            self._run(self._hub, f"ip link add port{node} type veth peer name {INTERFACE} netns {holder}")
+            self._run(self._hub, f"ip link set port{node} master hub up")
+            self._run(holder, f"ip address add {self.address(node)}/24 dev {INTERFACE}", f"ip link set {INTERFACE} up")
+            self._run(holder, "ip link set lo up")
+        if round_trip_ms:
+            self._delay(round_trip_ms / 2)
+
+    @staticmethod
+    def address(node: int) -> str:
+        return f"10.77.0.{node + 1}"
+
+    def namespace(self, node: int) -> str:
+        return f"/proc/{self._holders[node]}/ns/net"
+
+    def inside(self, node: int) -> list[str]:
+        """What to put before a command to run it on this node."""
+        return ["nsenter", f"--net={self.namespace(node)}", "env", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+
+    def sent(self) -> float:
+        """The bytes that a node has sent so far, with headers and acknowledgements: the mean over nodes."""
+        tables = [Path(f"/proc/{holder}/net/dev").read_text() for holder in self._holders]
+        return sum(int(table.partition(f"{INTERFACE}:")[2].split()[8]) for table in tables) / self.nodes
+
+    def limit(self, bytes_a_second: float | None) -> None:
+        """Limit what each node can send."""
+        for holder in self._holders:
+            discipline = "pfifo"
+            if bytes_a_second:
+                # The bucket fills while a step computes, so it is kept to 2 ms of traffic.
+                burst = max(4000, int(bytes_a_second / 500))
+                discipline = f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit 8000000"
+            self._run(holder, f"tc qdisc replace dev {INTERFACE} root {discipline}")
+
+    def __enter__(self) -> "Network":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+        self._folder.cleanup()
+
+    def _start(self, *command: str) -> int:
+        """It reads a pipe of ours, so it ends when this process does, however that happens."""
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+        self._processes.append(process)
+        return process.pid
+
+    def _new_namespace(self) -> int:
+        holder, ours = self._start("unshare", "-n", "cat"), os.readlink("/proc/self/ns/net")
+        while os.readlink(f"/proc/{holder}/ns/net") == ours:
+            time.sleep(0.005)
+        return holder
+
+    def _run(self, holder: int, *commands: str) -> None:
+        for command in commands:
+            subprocess.run(["nsenter", "-t", str(holder), "-n", *command.split()], check=True)
+
+    def _delay(self, one_way_ms: float) -> None:
+        self._run(self._hub, "ip link add near type bridge", "ip link set near up", "ip link set port0 master near")
+        for tap, bridge in (("tapa", "near"), ("tapb", "hub")):
+            self._run(
+                self._hub, f"ip tuntap add {tap} mode tap", f"ip link set {tap} txqueuelen 10000 master {bridge} up"
+            )
+        enter, socket = ["nsenter", "-t", str(self._hub), "-n"], Path(self._folder.name, "switch")
+        self._start(*enter, "vde_switch", "--hub", "--tap", "tapa", "--sock", str(socket))
+        time.sleep(1)
+        self._start(*enter, "wirefilter", "-v", f"{socket}:tap://tapb", "-d", f"{one_way_ms:g}")
+        time.sleep(1)

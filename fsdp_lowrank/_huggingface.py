@@ -1,0 +1,121 @@
+"""Every private name of Accelerate and Trainer that this package uses. They change nothing for other optimizers.
+
+Left alone, both would clip only what is in `.grad`, and would save only rank 0's optimizer state.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowrank_core.checkpoint import rank_record, read_file, restore, write_rank_record
+from lowrank_core.optimizer import LowRankOptimizer
+
+Clip = Callable[[list[Tensor], float, float], Tensor | None]
+
+
+def _bare(optimizer: Any) -> Any:
+    return _bare(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def _ours(optimizer: Any) -> bool:
+    return isinstance(_bare(optimizer), LowRankOptimizer)
+
+
+def _save(optimizer: Any, checkpoint: str, index: int = 0) -> None:
+    write_rank_record(Path(checkpoint, f"optimizer_{index}_lowrank"), rank_record(_bare(optimizer), None, frozen=False))
+
+
+def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
+    restore(Path(checkpoint, f"optimizer_{index}_lowrank"), _bare(optimizer), optimizer_too=True, strict=False)
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` with the decorated function, which gets the stock one first."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+        setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: function(stock, *args, **kwargs)))
+
+    return replace
+
+
+def prepared(accelerator: Any) -> Iterator[tuple[torch.nn.Module, torch.optim.Optimizer]]:
+    if "DEEPSPEED" not in str(accelerator.distributed_type):
+        yield from ((model, _bare(each)) for each in accelerator._optimizers for model in accelerator._models)
+
+
+def rebind_steps(accelerator: Any) -> None:
+    """With a GradScaler, Accelerate has kept the `step` of the optimizer's former class."""
+    for each in accelerator._optimizers:
+        if each.scaler is not None and _ours(each):
+            each.__setstate__(each.__getstate__())
+
+
+def redirect(clip: Clip) -> None:
+    if module := sys.modules.get("accelerate.accelerator"):
+        _redirect_accelerate(module, clip)
+    if module := sys.modules.get("transformers.trainer"):
+        _redirect_trainer(module)
+
+
+def _redirect_fsdp_files(module: Any) -> None:
+    def files(ours: Callable[..., None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        _, _, optimizer, _, *place = args
+        ours(optimizer, *place) if _ours(optimizer) else stock(*args, **kwargs)
+
+    _around(module, "save_fsdp_optimizer")(functools.partial(files, _save))
+    _around(module, "load_fsdp_optimizer")(functools.partial(files, _load))
+
+
+@functools.cache
+def _redirect_accelerate(module: Any, clip: Clip) -> None:
+    _redirect_fsdp_files(module)
+
+    def files(
+        ours: Callable[..., None], stock: Any, folder: str, models: Any, optimizers: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = stock(folder, models, [each for each in optimizers if not _ours(each)], *args, **kwargs)
+        for index, optimizer in enumerate(filter(_ours, optimizers)):
+            ours(optimizer, folder, index)
+        return result
+
+    _around(module, "save_accelerator_state")(functools.partial(files, _save))
+    _around(module, "load_accelerator_state")(functools.partial(files, _load))
+
+    @_around(module.Accelerator, "clip_grad_norm_")
+    def clip_grad_norm_(stock: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        parameters = list(parameters)
+        for _, optimizer in prepared(accelerator):
+            if _ours(optimizer) and optimizer.trained.keys() & set(parameters):
+                accelerator.unscale_gradients()
+                break
+        norm = clip(parameters, max_norm, norm_type)
+        return stock(accelerator, parameters, max_norm, norm_type) if norm is None else norm
+
+
+@functools.cache
+def _redirect_trainer(module: Any) -> None:
+    _redirect_fsdp_files(module)
+
+    def unsharded(trainer: Any) -> bool:
+        return _ours(trainer.optimizer) and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
+    @_around(module.Trainer, "_save_optimizer_and_scheduler")
+    def save(stock: Any, trainer: Any, output_dir: str) -> None:
+        if not unsharded(trainer):
+            return stock(trainer, output_dir)
+        _save(trainer.optimizer, output_dir)
+        if trainer.args.should_save:
+            torch.save(trainer.lr_scheduler.state_dict(), Path(output_dir, module.SCHEDULER_NAME))
+
+    @_around(module.Trainer, "_load_optimizer_and_scheduler")
+    def load(stock: Any, trainer: Any, checkpoint: str | None) -> None:
+        if checkpoint is None or not unsharded(trainer):
+            return stock(trainer, checkpoint)
+        _load(trainer.optimizer, checkpoint)
+        trainer.lr_scheduler.load_state_dict(read_file(Path(checkpoint, module.SCHEDULER_NAME)))

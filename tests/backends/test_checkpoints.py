@@ -1,0 +1,215 @@
+"""Resuming, resizing, and checkpoints that cannot be used."""
+
+import resource
+import shutil
+import signal
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import fsdp_lowrank
+from lowrank_core import LowRankError
+from lowrank_core.checkpoint import read_file
+from lowrank_tools.probe import Probe
+from tests.layouts import DISTINCT, cases, everything, identical, probe, train
+
+DEFAULTS = {"wire_bits": None, "refresh_every": None, "max_grad_norm": 0.3}
+FIXTURES = Path(__file__).parent / "checkpoints"
+
+
+def save_own(trainee, folder):
+    trainee.save(folder, {"note": "kept"})
+
+
+def load_own(trainee, folder):
+    assert trainee.load(folder) == {"note": "kept"}
+
+
+def save_distributed(trainee, folder):
+    model, optimizer = get_state_dict(trainee.model, trainee.optimizer)
+    dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
+
+
+def load_distributed(trainee, folder):
+    state = dict(zip(("model", "optimizer"), get_state_dict(trainee.model, trainee.optimizer)))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(
+        trainee.model, trainee.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def save_plain(trainee, folder):
+    torch.save([trainee.model.state_dict(), trainee.optimizer.state_dict()], f"{folder}-{dist.get_rank()}.pt")
+
+
+def load_plain(trainee, folder):
+    model, optimizer = torch.load(f"{folder}-{dist.get_rank()}.pt", weights_only=True)
+    trainee.model.load_state_dict(model)
+    trainee.optimizer.load_state_dict(optimizer)
+
+
+def resumes_exactly(backend, node_size, dtype, folder, save, load):
+    """Three stops in a row are before, at and after a refresh of each basis. Step 16 also adapts the schedule."""
+    stops, straight = (14, 15, 16), probe(backend, node_size, dtype=dtype, **DEFAULTS)
+    for first, stop in zip((0, *stops), stops):
+        train(straight, range(first, stop))
+        save(straight, folder / str(stop))
+    train(straight, range(16, 19))
+    for stop in stops:
+        resumed = probe(backend, node_size, Probe(seed=1), dtype, **DEFAULTS)
+        load(resumed, folder / str(stop))
+        train(resumed, range(stop, 19))
+        assert identical(everything(resumed), everything(straight)), stop
+        assert resumed.optimizer.stats.steps == 19
+    return True
+
+
+@cases("1", "2", "3", "2x2")
+def test_resume_is_bit_identical(ranks, tmp_path, backend, world, node_size):
+    dtype = "bf16" if world % 2 == 0 else "fp32"
+    assert all(ranks(world).run(resumes_exactly, backend, node_size, dtype, tmp_path, save_own, load_own))
+
+
+@cases("3", "2x2", backends=("fsdp2", "fsdp1", "ddp"))
+def test_resume_through_distributed_checkpoint(ranks, tmp_path, backend, world, node_size):
+    route = (save_distributed, load_distributed)
+    assert all(ranks(world).run(resumes_exactly, backend, node_size, "fp32", tmp_path, *route))
+
+
+@cases("2", "2x2", backends=("fsdp2", "ddp"))
+def test_resume_through_plain_state_dicts(ranks, tmp_path, backend, world, node_size):
+    assert all(ranks(world).run(resumes_exactly, backend, node_size, "fp32", tmp_path, save_plain, load_plain))
+
+
+def leg(backend, node_size, source, steps, target):
+    """`source` and `target` may hold {rank}, for ranks with disks of their own."""
+    trainee = probe(backend, node_size, Probe(seed=int(source is not None)), refresh_every=None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if source:
+            load_own(trainee, Path(str(source).format(rank=dist.get_rank())))
+    losses = train(trainee, steps)
+    save_own(trainee, Path(str(target).format(rank=dist.get_rank())))
+    return losses, [str(warning.message) for warning in caught if "residual" in str(warning.message)]
+
+
+def mean_losses(results):
+    return torch.tensor([losses for losses, _ in results]).mean(0).tolist()
+
+
+def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_path):
+    legs = [(2, "zero2", 1), (3, "zero3", 1), (1, "ddp", 1), (4, "fsdp2", 2), (3, "fsdp1", 1), (4, "zero1", 2)]
+    straight, losses = mean_losses(ranks(1).run(leg, "ddp", 1, None, range(18), tmp_path / "straight")), []
+    for index, (world, backend, node_size) in enumerate(legs):
+        source, steps = tmp_path / str(index - 1) if index else None, range(3 * index, 3 * index + 3)
+        results = ranks(world).run(leg, backend, node_size, source, steps, tmp_path / str(index))
+        assert not results[0][1]
+        losses += mean_losses(results)
+    assert losses == pytest.approx(straight, rel=1e-3)
+
+
+def test_nodes_resume_from_their_own_disks_and_a_new_one_from_a_copy(ranks, tmp_path):
+    straight = mean_losses(ranks(1).run(leg, "ddp", 1, None, range(10), tmp_path / "straight"))
+    ranks(2).run(leg, "zero2", 1, None, range(5), tmp_path / "disk{rank}/save")
+    shutil.copytree(tmp_path / "disk1", tmp_path / "disk2")
+    results = ranks(3).run(leg, "zero2", 1, tmp_path / "disk{rank}/save", range(5, 10), tmp_path / "end")
+    assert not results[0][1] and mean_losses(results) == pytest.approx(straight[5:], rel=1e-3)
+
+    ((losses, (warning,)),) = ranks(1).run(leg, "ddp", 1, tmp_path / "disk0/save", range(5, 10), tmp_path / "end")
+    assert "nodes [1]" in warning and losses == pytest.approx(straight[5:], rel=0.02)
+
+
+def refusal(backend, folder, changes):
+    trainee = probe(backend, model=Probe(width=changes.pop("width", 35)), refresh_every=None, **changes)
+    before = everything(trainee)
+    with pytest.raises(LowRankError) as caught:
+        trainee.load(folder)
+    assert identical(before, everything(trainee))
+    train(trainee, [0])
+    return str(caught.value)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def from_the_future(path):
+    saved = torch.load(path)
+    saved["lowrank"]["format_version"] += 1
+    torch.save(saved, path)
+
+
+def with_an_object(path):
+    torch.save(torch.load(path) | {"object": Probe()}, path)
+
+
+@pytest.mark.parametrize("backend", ["zero2", "fsdp2"])
+@pytest.mark.parametrize(
+    ("damage", "changes", "message"),
+    [
+        (truncate, {}, "truncated or damaged"),
+        (from_the_future, {}, "Upgrade lowrank"),
+        (with_an_object, {}, "does not unpickle"),
+        (None, {"width": 36}, "different model"),
+        (None, {"rank": 6}, "has rank 5 in the checkpoint and 6 now"),
+    ],
+)
+def test_an_unusable_checkpoint_is_refused_on_all_ranks_and_changes_nothing(
+    ranks, tmp_path, backend, damage, changes, message
+):
+    ranks(2).run(leg, backend, 1, None, range(1), tmp_path / "save")
+    if damage:
+        damage(max((tmp_path / "save").glob("*optim_states.pt")))
+    assert all(message in text for text in ranks(2).run(refusal, backend, tmp_path / "save", changes))
+
+
+def save_on_a_full_disk(backend, folder):
+    trainee = probe(backend)
+    train(trainee, [0])
+    save_own(trainee, folder)
+    train(trainee, [1])
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000 if dist.get_rank() else limit[0], limit[1]))
+    try:
+        with pytest.raises(LowRankError, match="Free some space"):
+            save_own(trainee, folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    load_own(trainee, folder)
+    return trainee.optimizer.stats.steps
+
+
+@pytest.mark.parametrize("backend", DISTINCT)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, tmp_path, backend):
+    assert ranks(2).run(save_on_a_full_disk, backend, tmp_path / "save") == [1, 1]
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def tiny_run():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 6), torch.nn.Linear(6, 5))
+    optimizer = fsdp_lowrank.wrap(model, lr=0.01, eps=1e-4, rank=2, wire_bits=32, compress=["weight"])
+
+    def step():
+        loss = (model(torch.arange(9)) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return optimizer, step
+
+
+def test_format_version_1_still_loads_whole():
+    """The fixture is `tiny_run` after 5 steps, saved with the losses of its next 3. It is never made again."""
+    optimizer, step = tiny_run()
+    extra = fsdp_lowrank.load_checkpoint(FIXTURES / "version-1", optimizer)
+    saved = read_file(next((FIXTURES / "version-1").iterdir()))["lowrank"]["piece"]["tensors"]
+    (loaded,) = optimizer.state_dict()["param_groups"][0]["lowrank"].values()
+    torch.testing.assert_close(loaded["tensors"], saved, rtol=0, atol=0)
+    assert [step() for _ in range(3)] == pytest.approx(extra["next_losses"], rel=1e-4)

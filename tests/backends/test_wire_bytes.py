@@ -1,0 +1,41 @@
+"""Bytes between nodes, by the kernel's counters."""
+
+import pytest
+
+from benchmarks.traffic import Traffic, measure
+from lowrank_tools.backends import Setup
+from lowrank_tools.estimate import sent_bytes
+from lowrank_tools.shapes import describe_model
+from tests.layouts import DISTINCT
+
+MODEL, STEPS = "tiny", 12
+
+
+def traffic(cluster, backend, node_size=None, dense=False) -> Traffic:
+    return measure(
+        cluster, Setup(backend, {"node_size": node_size, "max_grad_norm": 1.0}, dense), MODEL, 2 if dense else STEPS
+    )
+
+
+@pytest.mark.parametrize(("nodes", "node_size"), [(2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize("backend", DISTINCT)
+def test_own_count_and_plan_agree_with_the_kernel(machines, backend, nodes, node_size):
+    measured = traffic(machines(nodes, node_size), backend)
+    planned = sent_bytes(describe_model(MODEL), {}, 4, nodes, node_size, backend)
+    assert measured.own == pytest.approx(measured.kernel, rel=0.05)
+    assert planned.total == pytest.approx(measured.kernel, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("backend", "node_size", "stock_node_size", "saving"),
+    [("zero2", 1, None, 15), ("fsdp2", 2, None, 15), ("fsdp1", 2, None, 15), ("zero3", 2, 1, 30)],
+)
+def test_saving_against_the_stock_twin(machines, backend, node_size, stock_node_size, saving):
+    cluster = machines(2, node_size)
+    assert traffic(cluster, backend, stock_node_size, dense=True).kernel > saving * traffic(cluster, backend).kernel
+
+
+@pytest.mark.parametrize("backend", ["zero3", "fsdp2", "fsdp1"])
+def test_flat_sharding_sends_little_more_than_its_gathers(machines, backend):
+    measured = traffic(machines(2, 1), backend)
+    assert measured.gathers < measured.kernel < 1.1 * measured.gathers

@@ -1,0 +1,44 @@
+"""The layouts that tests run over, and what they share."""
+
+import pytest
+import torch
+
+from lowrank_tools.backends import BACKENDS, Setup, prepare
+from lowrank_tools.probe import SETTINGS, Probe, batch, train_step
+
+
+def cases(*worlds, backends=BACKENDS):
+    """Parametrize `backend`, `world` and `node_size`. A world is "3", or "2x2" for two nodes of two ranks."""
+    params = []
+    for name in worlds:
+        nodes, _, size = name.partition("x")
+        world = int(nodes) * int(size or 1)
+        params += [pytest.param(backend, world, int(size or 1), id=f"{backend}-{name}") for backend in backends]
+    return pytest.mark.parametrize(("backend", "world", "node_size"), params)
+
+
+DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")
+"""ZeRO stages 0 and 1 share all their code with stage 2."""
+
+
+def probe(backend, node_size=1, model=None, dtype="fp32", accumulation=1, config=None, **settings):
+    """A trainee for the probe model. A setting of None takes the package's default."""
+    setup = Setup(backend, SETTINGS | {"node_size": node_size} | settings, False, dtype, accumulation, config or {})
+    return prepare(model or Probe(), setup)
+
+
+def train(trainee, steps):
+    return [train_step(trainee, batch(step, 24)) for step in steps]
+
+
+def everything(trainee):
+    """Copies of all that this rank keeps from step to step."""
+    engine = trainee.optimizer.engine
+    tensors = [tensor for matrices in engine.matrices for tensor in matrices.residuals if tensor is not None]
+    tensors += [tensor for shard in engine.shards for tensor in (shard.weight(), shard.remainder) if tensor is not None]
+    return [tensor.clone() for tensor in (*tensors, *engine.shared_state())]
+
+
+def identical(first, second):
+    first, second = (list(x.values()) if isinstance(x, dict) else x for x in (first, second))
+    return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
