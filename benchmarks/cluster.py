@@ -1,6 +1,7 @@
 """Real ranks over Gloo, which run one function after another. The benchmarks and the tests both use them."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -33,6 +34,7 @@ def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None,
         with open(namespace) as file:
             if ctypes.CDLL(None).setns(file.fileno(), 0):
                 raise OSError(f"Cannot enter {namespace}")
+    gc.freeze()  # DeepSpeed collects garbage often, and would walk through all the imports each time.
     os.environ.update(environment)
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)

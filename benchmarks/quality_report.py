@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .tables import markdown
+from .tables import DOCS, markdown, publish
 
 Rows = dict[str, list[dict[str, Any]]]
 T_95_OF_THREE = 4.303
@@ -36,7 +36,7 @@ def _plot(tables: dict[str, Rows], path: Path) -> None:
     colours: dict[str, str] = {}
     for axes, (title, rows) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items()):
         series: dict[str, list[tuple[float, float]]] = {}
-        for (row,) in rows.values():
+        for row, *_ in rows.values():
             series.setdefault(row["run"]["contestant"], []).append((100 / row["saving"], row["loss"]))
         for name, points in series.items():
             colour = colours.setdefault(name, f"C{len(colours)}")
@@ -48,10 +48,9 @@ def _plot(tables: dict[str, Rows], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def write_report(tables: dict[str, Rows], folder: Path) -> None:
-    sections = [f"## {title.capitalize()}\n\n{_table(rows)}" for title, rows in tables.items()]
-    (folder / "quality.md").write_text(
-        "# Quality\n\nWritten by `python -m benchmarks.quality`.\n\n" + "\n".join(sections)
+def write_report(tables: dict[str, Rows]) -> None:
+    for title, rows in tables.items():
+        publish(f"quality: {title}", _table(rows))
+    _plot(
+        {title.split()[1]: rows for title, rows in tables.items() if title.startswith("rivals")}, DOCS / "quality.png"
     )
-    if rivals := {title.split()[1]: rows for title, rows in tables.items() if title.startswith("rivals")}:
-        _plot(rivals, folder / "quality.png")

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,11 @@ from lowrank_tools import models
 from lowrank_tools.tokens import Corpus, cache_tokens
 
 from . import peers
+from .ledger import Ledger
+from .tables import RESULTS
 
 VALIDATION_WINDOWS = 1024
+TOKENS = Path("runs/tokens")
 PEERS = {
     "adamw": peers.Peer,
     "muon": peers.Muon,
@@ -58,8 +61,8 @@ class Ours(peers.Peer):
         self.bytes_sent = self.optimizer.stats.bytes_sent
 
 
-def novels(data: Path, cache: Path, preset: models.Preset, seed: int) -> Corpus:
-    folder = cache_tokens([data / "train.txt.gz"], [data / "valid.txt.gz"], cache, None, preset.vocabulary)
+def novels(data: Path, preset: models.Preset, seed: int) -> Corpus:
+    folder = cache_tokens([data / "train.txt.gz"], [data / "valid.txt.gz"], TOKENS, None, preset.vocabulary)
     return Corpus(folder, preset.sequence_length, seed)
 
 
@@ -108,22 +111,5 @@ def train(run: Run, corpus: Corpus) -> dict[str, Any]:
     }
 
 
-class Results:
-    """Finished runs, one JSON line each. Asking for one that is not there trains it."""
-
-    def __init__(self, path: Path, data: Path, cache: Path) -> None:
-        self._path, self._data, self._cache = path, data, cache
-
-    def all(self) -> dict[Run, dict[str, Any]]:
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        return {Run(**row["run"]): row for row in (json.loads(line) for line in lines if line.endswith("}\n"))}
-
-    def __getitem__(self, run: Run) -> dict[str, Any]:
-        if run not in self.all():
-            row = {"run": asdict(run)} | train(
-                run, novels(self._data, self._cache, models.PRESETS[run.model], run.seed)
-            )
-            with self._path.open("a") as file:
-                file.write(json.dumps(row) + "\n")
-            print(row["loss"], row["saving"], row["peak_over_average"], *row["run"].values(), flush=True)
-        return self.all()[run]
+def open_results(data: Path, path: Path = RESULTS / "quality.jsonl") -> Ledger:
+    return Ledger(path, lambda run: train(run, novels(data, models.PRESETS[run.model], run.seed)))

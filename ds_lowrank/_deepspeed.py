@@ -1,4 +1,4 @@
-"""Every private DeepSpeed name that this package uses. tests/ds_lowrank/test_private_names.py watches them."""
+"""Every private DeepSpeed name that this package uses. tests/test_private_names.py watches them."""
 
 import functools
 import inspect

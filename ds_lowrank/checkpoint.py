@@ -10,6 +10,7 @@ from lowrank_core import LowRankError
 from lowrank_core.checkpoint import SUFFIX, rank_record, read_file, restore, write_durably, write_files
 from lowrank_core.collectives import world_rank, world_size
 from lowrank_core.errors import on_every_rank, require_agreement
+from lowrank_core.state import SAME_CHECKPOINT
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -25,7 +26,7 @@ def save(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    require_agreement({"the checkpoint's tag": tag})
+    require_agreement({"the checkpoint's tag": tag}, "Pass the same tag on every rank.")
     engine.before_step()
     optimizer, layout = engine.optimizer, engine.optimizer.engine.layout
     record = rank_record(optimizer, client_state or {}, frozen=not exclude_frozen_parameters)
@@ -73,14 +74,14 @@ def load(
             )
         if tag is None and Path(load_dir, "latest").is_file():
             tag = Path(load_dir, "latest").read_text().strip()
-    require_agreement({f"the latest checkpoint in {Path(load_dir).name} (copy it to the nodes that lack it)": tag})
+    require_agreement({"the latest checkpoint": tag and str(tag)}, SAME_CHECKPOINT)
     if tag is None:
         return None, None
     folder, optimizer_too = Path(load_dir, str(tag)), load_optimizer_states and not load_module_only
     engine.before_step()
     with on_every_rank():
         dense = _read_dense(engine, folder, optimizer_too)
-    require_agreement({"whether the checkpoint is lowrank's": dense is None})
+    require_agreement({"whether the checkpoint is lowrank's": dense is None}, SAME_CHECKPOINT)
     if dense is not None:
         engine.module.load_state_dict(dense, strict=load_module_strict)
         return str(folder), {}

@@ -5,7 +5,7 @@ Left alone, both would clip only what is in `.grad`, and would save only rank 0'
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,8 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
-def prepared(accelerator: Any) -> Iterator[tuple[torch.nn.Module, torch.optim.Optimizer]]:
-    if "DEEPSPEED" not in str(accelerator.distributed_type):
-        yield from ((model, _bare(each)) for each in accelerator._optimizers for model in accelerator._models)
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return [] if "DEEPSPEED" in str(accelerator.distributed_type) else [*map(_bare, accelerator._optimizers)]
 
 
 def rebind_steps(accelerator: Any) -> None:
@@ -90,7 +89,7 @@ def _redirect_accelerate(module: Any, clip: Clip) -> None:
     @_around(module.Accelerator, "clip_grad_norm_")
     def clip_grad_norm_(stock: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
-        for _, optimizer in prepared(accelerator):
+        for optimizer in prepared_optimizers(accelerator):
             if _ours(optimizer) and optimizer.trained.keys() & set(parameters):
                 accelerator.unscale_gradients()
                 break

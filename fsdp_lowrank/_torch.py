@@ -1,4 +1,4 @@
-"""Every private torch name that this package uses. tests/fsdp_lowrank/test_private_names.py watches them."""
+"""Every private torch name that this package uses. tests/test_private_names.py watches them."""
 
 import functools
 import types

@@ -42,12 +42,14 @@ def enable(**settings: Any) -> ExitStack:
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
 
-        stock_prepare = Accelerator.prepare
+        stock_prepare, models = Accelerator.prepare, weakref.WeakSet[nn.Module]()
 
         def prepare(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             result = stock_prepare(accelerator, *args, **kwargs)
-            for model, optimizer in _huggingface.prepared(accelerator):
-                takeover.offer(model, optimizer)
+            models.update(each for each in (result if len(args) > 1 else [result]) if isinstance(each, nn.Module))
+            for optimizer in _huggingface.prepared_optimizers(accelerator):
+                for model in models:
+                    takeover.offer(model, optimizer)
             _huggingface.rebind_steps(accelerator)
             return result
 

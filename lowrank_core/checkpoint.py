@@ -131,7 +131,7 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
             raise LowRankError(f"The checkpoint is of a different model: this one has no {min(unknown)}.")
         if optimizer_too:
             optimizer.check_groups(records[0]["groups"])
-    require_agreement({"which save the checkpoint is from": records[0]["save_id"]})
+    require_agreement({"which save the checkpoint is from": records[0]["save_id"]}, state.SAME_CHECKPOINT)
     if optimizer_too:
         state.load_pieces(optimizer.engine, [record["piece"] for record in records])
         optimizer.load_groups(records[0]["groups"])

@@ -30,7 +30,10 @@ def on_every_rank() -> Iterator[None]:
             raise LowRankError(f"On rank {rank}: {message}")
 
 
-def require_agreement(facts: dict[str, Any]) -> None:
+_SAME_MODEL = "Every rank needs the same model and the same settings; pipeline parallelism is not supported."
+
+
+def require_agreement(facts: dict[str, Any], fix: str = _SAME_MODEL) -> None:
     """Collective. Raises on every rank, naming the first fact on which two ranks differ."""
     if len(set(gather_json(hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()))) == 1:
         return
@@ -40,6 +43,5 @@ def require_agreement(facts: dict[str, Any]) -> None:
             if everyone[0].get(key) != theirs.get(key):
                 raise LowRankError(
                     f"Ranks disagree on {key}: rank 0 has {everyone[0].get(key)!r} and rank {rank} has "
-                    f"{theirs.get(key)!r}. Every rank needs the same model and the same settings; pipeline "
-                    "parallelism is not supported."
+                    f"{theirs.get(key)!r}. {fix}"
                 )

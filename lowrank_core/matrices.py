@@ -81,21 +81,25 @@ class MatrixBatch:
         `factor` is what the gradient should have been multiplied by, and `correction` its ratio to the forecast.
         """
         state = self.state.gather()
+        plan, lr, (beta1, beta2) = self.plan, float(group["lr"]), group["betas"]
         if self._settings.residual:
+            beta1 = method.shortened(beta1, min(plan.rows, plan.columns), plan.rank)
             if side is not None:
                 correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
             self._keep_residuals(state, message.own(self) * correction, side, factor)
         cores = message.get(self) * correction
         if side is not None:
-            cores = self._refresh(state, cores, side, step, clock, group["betas"][0])
+            cores = self._refresh(state, cores, side, step, clock, beta1)
         # A sketch brings gradient that has already waited in the residual, so it is applied ahead of the momentum.
         directions = method.update(
-            cores, state["first_moment"], state["second_moment"], step, group["betas"], group["eps"], side is not None
+            cores, state["first_moment"], state["second_moment"], step, (beta1, beta2), group["eps"], side is not None
         )
-        plan, lr = self.plan, float(group["lr"])
+        lefts, rights = state["left_basis"], directions @ state["right_basis"].mT
+        if self._settings.equalize:
+            lefts, rights = method.even_out(lefts, directions, rights)
         # A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has.
         step_size = lr * plan.scale * (1 if plan.published else (plan.rows * plan.columns) ** 0.5 / plan.rank)
-        for shard, left, right in zip(self.shards, state["left_basis"], directions @ state["right_basis"].mT):
+        for shard, left, right in zip(self.shards, lefts, rights):
             for rows, span in row_blocks(shard.weight_span, plan.columns):
                 master = shard.master(span, self._like.device)
                 with self._as_rows(master, span) as block:

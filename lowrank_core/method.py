@@ -32,6 +32,18 @@ def update(
     return momentum / (second / (1 - betas[1] ** step)).sqrt_().add_(eps).mul_(1 - betas[0] ** step)
 
 
+def shortened(beta1: float, side: int, rank: int) -> float:
+    """The beta1 of a core whose gradient has already waited in the residual, which is momentum of a kind."""
+    return beta1 ** min(max(side / (2 * rank), 1), 4)
+
+
+def even_out(left_basis: Tensor, direction: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Rescale left_basis (b, m, r) and right = direction @ right_basis.T (b, r, n), so that all rows and all columns
+    of their product get steps of about one size, as they do in AdamW."""
+    row_energy, column_energy = (left_basis @ direction).square_().sum(2), right.square().sum(1)
+    return left_basis * equalizer(row_energy)[..., None], right * equalizer(column_energy)[:, None]
+
+
 def lift(rows: Tensor, left_basis: Tensor, direction_right: Tensor, step_size: float, decay: float) -> None:
     """In place: rows (k, n) <- decay * rows - step_size * left_basis (k, r) @ direction_right (r, n)."""
     rows.addmm_(left_basis, direction_right, beta=decay, alpha=-step_size)

@@ -142,13 +142,17 @@ class LowRankOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             groups.append({**group, "params": list(range(first, first + len(group["params"])))})
             first += len(group["params"])
-        groups[0]["lowrank"] = {state.piece_key(): state.save_piece(self.engine)}
+        if self._engine is not None:  # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
+            groups[0]["lowrank"] = {state.piece_key(): state.save_piece(self.engine)}
         return {"state": {}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
+        groups = state_dict.get("param_groups", [])
+        if self._engine is None and groups and "lowrank" not in groups[0] and not state_dict["state"]:
+            self.load_groups(groups)
+            return
         with on_every_rank():
-            groups = state_dict.get("param_groups", [])
             if not groups or "lowrank" not in groups[0]:
                 raise LowRankError(
                     "This is not LowRankAdam's state. To start from another optimizer's checkpoint, load the weights "

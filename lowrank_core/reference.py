@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+def _even(energy: Tensor) -> Tensor:
+    return (energy / energy.mean() + 0.1).rsqrt() if energy.any() else torch.ones_like(energy)
+
+
 class Reference:
     """`bases` are the first (left, right) of each matrix, `scales` its step size. Other weights get AdamW."""
 
@@ -39,18 +43,21 @@ class Reference:
         for name, gradient in gradients.items():
             if name in self.bases:
                 matrix = gradient.reshape(len(self.bases[name][0]), -1)
-                core = self._project(name, matrix, sides[name], clip)
+                # The residual has delayed the gradient already, so the momentum is shorter.
+                beta1 = self.betas[0] ** min(max(min(matrix.shape) / (2 * self.bases[name][0].shape[1]), 1), 4)
+                core = self._project(name, matrix, sides[name], clip, beta1)
                 left, right = self.bases[name]
                 size = self.scales[name] * matrix.numel() ** 0.5 / len(core)
-                direction = size * left @ self._adam(name, core, ahead=sides[name] is not None) @ right.T
+                lifted = left @ self._adam(name, core, beta1, ahead=sides[name] is not None) @ right.T
+                direction = size * _even(lifted.square().sum(1))[:, None] * lifted * _even(lifted.square().sum(0))
             else:
-                direction = self._adam(name, clip * gradient, ahead=False)
+                direction = self._adam(name, clip * gradient, self.betas[0], ahead=False)
             weights[name].mul_(1 - self.lr * self.weight_decay).sub_(self.lr * direction.view_as(gradient))
         self.forecast = max(clip, self.forecast / 2)
 
-    def _project(self, name: str, gradient: Tensor, side: int | None, clip: float) -> Tensor:
+    def _project(self, name: str, gradient: Tensor, side: int | None, clip: float, beta1: float) -> Tensor:
         left, right = bases = self.bases[name]
-        factors = [(e / e.mean() + 0.1).rsqrt() if e.any() else torch.ones_like(e) for e in self.energies[name]]
+        factors = [_even(energy) for energy in self.energies[name]]
         gradient = factors[0][:, None] * gradient * factors[1]
         residual = self.residuals.setdefault(name, torch.zeros_like(gradient))
         if side is None:
@@ -69,7 +76,7 @@ class Reference:
         self.energies[name][side].lerp_(energy, 1 / min(self.sketches[name][side], 20))
 
         first, second = map(turn, self.moments.get(name, 2 * (torch.zeros_like(old.T @ old),)))
-        momentum = self.betas[0] * old @ first + (1 - self.betas[0]) * sketch
+        momentum = beta1 * old @ first + (1 - beta1) * sketch
         new, triangle = torch.linalg.qr(momentum / momentum.abs().max().clamp_min(1e-30) + 1e-4 * old)
         bases[side] = new = new * triangle.diagonal().sign()
         overlap = new.T @ old
@@ -77,8 +84,8 @@ class Reference:
         self.moments[name] = turn(overlap @ first), turn(second)
         return turn(new.T @ sketch)
 
-    def _adam(self, name: str, gradient: Tensor, ahead: bool) -> Tensor:
-        (beta1, beta2), (first, second) = self.betas, self.moments.get(name, 2 * (torch.zeros_like(gradient),))
+    def _adam(self, name: str, gradient: Tensor, beta1: float, ahead: bool) -> Tensor:
+        beta2, (first, second) = self.betas[1], self.moments.get(name, 2 * (torch.zeros_like(gradient),))
         first, second = beta1 * first + (1 - beta1) * gradient, beta2 * second + (1 - beta2) * gradient**2
         self.moments[name] = first, second
         momentum = beta1 * first + (1 - beta1) * gradient if ahead else first

@@ -42,13 +42,13 @@ class Settings:
     refresh_every: int | None = None
     """Steps between two refreshes of one basis. Left out, it adapts."""
     embedding_refresh_every: int | None = None
-    scale: float = 1.25
+    scale: float = 0.7
     """The size of a matrix's step, relative to `lr`."""
-    embedding_scale: float = 2.5
+    embedding_scale: float = 2.0
     residual: bool = True
     """Keep what the cores missed, and send it at a later refresh."""
     equalize: bool = True
-    """Bring rows and columns to one magnitude before projecting."""
+    """Bring rows and columns to one magnitude, in the gradient and in the update."""
     wire_bits: int | None = None
     """Bits for each number of a core or sketch. Left out: 4, or 2 under a tight budget."""
     compress: tuple[str, ...] = ()

@@ -23,6 +23,7 @@ from .spans import Span
 from .stats import Stats
 
 FORMAT_VERSION = 1
+SAME_CHECKPOINT = "Copy one checkpoint to every node."
 Piece = dict[str, Any]
 
 
@@ -150,7 +151,7 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
             for node, theirs in by_node.items()
             if all(covers(parts(s.info.name, "residual", theirs), s.gradient_span) for s, _ in _residuals(engine))
         ]
-    require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]})
+    require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]}, SAME_CHECKPOINT)
     if any(gather_json(engine.exchange.begun)):  # A backward pass had no step.
         engine.exchange.finish()
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
@@ -161,10 +162,11 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
         if shard.remainder is not None:
             shard.remainder.copy_(assemble(parts(shard.info.name, "remainder"), shard.weight_span, shard.remainder))
     for shard, residual in _residuals(engine):
-        residual.zero_()
+        total = torch.zeros_like(residual)  # A piece may hold `residual` itself: distributed checkpoints load in place.
         for node in mine:
             saved = parts(shard.info.name, "residual", by_node[node])
-            residual.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
+            total.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
+        residual.copy_(total)
     engine.stats = Stats(**facts[0]["stats"])
     engine.expected_clip, engine.expected_loss_scale = facts[0]["expected"]
     for index, batch in enumerate(engine.matrices):

@@ -36,6 +36,8 @@ class Setup:
     accumulation: int = 1
     config: dict[str, Any] = field(default_factory=dict)
     """More of a DeepSpeed config."""
+    replicate: bool = False
+    """Give FSDP a 2-D mesh even when a node is one rank, where it would otherwise shard over all ranks."""
 
 
 def has_deepspeed() -> bool:
@@ -67,7 +69,8 @@ class TorchTrainee:
         self.setup, device = setup, collective_device()
         low = None if setup.dtype == "fp32" else DTYPES[setup.dtype]
         node_size = resolve_node_size(setup.settings.get("node_size"))
-        shape = (world_size() // node_size, node_size) if 1 < node_size < world_size() else (world_size(),)
+        hybrid = setup.replicate or 1 < node_size < world_size()
+        shape = (world_size() // node_size, node_size) if hybrid else (world_size(),)
         if setup.backend != "ddp":
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         if setup.backend == "fsdp2":
@@ -78,7 +81,7 @@ class TorchTrainee:
             blocks = set(_blocks(model))
             model = fsdp.FullyShardedDataParallel(
                 model,
-                sharding_strategy=fsdp.ShardingStrategy["HYBRID_SHARD" if len(shape) == 2 else "FULL_SHARD"],
+                sharding_strategy=fsdp.ShardingStrategy["HYBRID_SHARD" if hybrid else "FULL_SHARD"],
                 auto_wrap_policy=lambda module, recurse, nonwrapped_numel: recurse or module in blocks,
                 mixed_precision=low and fsdp.MixedPrecision(low),
                 device_id=device,

@@ -20,10 +20,6 @@ GRACE_SECONDS = 10
 """How long the others may take to stop by themselves once a worker has failed."""
 
 
-def launched() -> bool:
-    return "RANK" in os.environ
-
-
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -64,10 +60,25 @@ def spawn(workers: int, arguments: Sequence[str]) -> int:
 @contextmanager
 def process_group(timeout: float) -> Iterator[None]:
     """Join the launcher's ranks, or be a world of one. `timeout` is the seconds to wait for a peer."""
-    if dist.is_initialized():
+    joining = not dist.is_initialized()
+    if joining:
+        _join(timeout)
+    try:
         yield
-        return
-    if not launched():
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("lost a peer", "gloo/transport", "NCCL communicator was aborted")):
+            raise
+        raise LowRankError(
+            f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run the "
+            "same command again to carry on from the last checkpoint."
+        ) from error
+    if joining:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _join(timeout: float) -> None:
+    if "RANK" not in os.environ:
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
         os.environ.update(alone, MASTER_PORT=str(free_port()))
     if torch.cuda.is_available():
@@ -77,17 +88,6 @@ def process_group(timeout: float) -> Iterator[None]:
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)} of {ranks}", store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), store=store, rank=rank, world_size=ranks)
-    try:
-        yield
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("lost a peer", "gloo/transport", "NCCL communicator was aborted")):
-            raise
-        raise LowRankError(
-            f"Rank {rank} lost a peer: another worker died, or was silent for {timeout:g} s (--timeout). Run the same "
-            "command again to carry on from the last checkpoint."
-        ) from error
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def say(message: str) -> None:

@@ -97,7 +97,9 @@ class Follower:
     def follow(self, loss: Tensor, max_norm: float | None = None) -> float:
         """Call it after each step, with `self.model`'s loss. Returns the gradient's exact norm."""
         weights = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        self.model.zero_grad()
+        loss.backward()
+        gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in weights.values()]
         clip = min(1.0, max_norm / (self._engine.stats.grad_norm + 1e-6)) if max_norm else 1.0
         self._reference.step(weights, dict(zip(weights, gradients)), self._sides, clip)
         self._sides = self._next_sides()

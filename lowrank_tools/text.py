@@ -17,7 +17,8 @@ PIECE_CHARACTERS = 1 << 16
 END = None
 """Stands between documents."""
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_OPENERS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip or Office file",
     b"\x28\xb5\x2f\xfd": "a zstd file",

@@ -78,7 +78,10 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     corpus, setup = _corpus(args, recipe.sequence_length), recipe.setup
     plan = {"the steps": args.steps, "the batch": [recipe.batch_size, recipe.sequence_length, setup.accumulation]}
     every = Intervals(args.log_every, args.eval_every, args.save_every, args.eval_sequences)
-    require_agreement(plan | {"the text": corpus.fingerprint, "the back end": setup.backend, "intervals": str(every)})
+    require_agreement(
+        plan | {"the text": corpus.fingerprint, "the back end": setup.backend, "intervals": str(every)},
+        "Run the same command, on the same text, on every node.",
+    )
     with on_every_rank():
         model = _model(args, config, corpus, recipe.sequence_length)
     facts = {"model": args.model, "parameters": sum(param.numel() for param in model.parameters())}

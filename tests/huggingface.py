@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, GradientState
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -52,6 +53,13 @@ def fsdp_on_cpu(stock):
     return init
 
 
+def set_state_dict_type(module, kind, config=None, *args, stock=FullyShardedDataParallel.set_state_dict_type):
+    """FSDP1 crashes when it offloads from the CPU to the CPU."""
+    if config is not None:
+        config.offload_to_cpu = False
+    return stock(module, kind, config, *args)
+
+
 @contextmanager
 def route(name, hybrid=False):
     """Switches lowrank on as a user would, and gives Trainer's arguments."""
@@ -65,7 +73,10 @@ def route(name, hybrid=False):
             yield {}
             return
         stack.enter_context(mock.patch.object(AcceleratorState, "__init__", fsdp_on_cpu(AcceleratorState.__init__)))
-        options = {"fsdp": True, "fsdp_config": {"version": int(name[-1])}}
+        stack.enter_context(mock.patch.object(FullyShardedDataParallel, "set_state_dict_type", set_state_dict_type))
+        options = {"fsdp": True, "fsdp_config": {"version": int(name[-1]), "sync_module_states": False}}
+        if name == "fsdp1":
+            options["fsdp_config"] |= {"use_orig_params": True}
         if hybrid:
             from accelerate import ParallelismConfig
 

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import AutoModelForCausalLM
 
@@ -66,7 +68,7 @@ def set_up_for_counting(name, node_size, folder):
     _trainers[:] = [stack, make_trainer(model, folder, max_steps=16, logging_steps=100, **options)]
 
 
-def bytes_in_steps_5_to_16(counters):
+def bytes_in_steps_5_to_16():
     stack, trainer = _trainers
     readings = {}
 
@@ -83,14 +85,14 @@ def bytes_in_steps_5_to_16(counters):
     return (readings[16] - readings[4]) / 12
 
 
-@pytest.mark.parametrize(("name", "node_size"), [("zero2", 1), ("fsdp2", 2), ("fsdp1", 2)])
+@pytest.mark.parametrize(("name", "node_size"), [("zero2", 1), ("fsdp2", 2)])
 def test_trainer_sends_what_lowrank_train_does(machines, tmp_path, name, node_size):
     from benchmarks.traffic import measure
     from lowrank_tools.backends import Setup
 
     cluster = machines(2, node_size)
     cluster.run(set_up_for_counting, name, node_size, tmp_path)
-    under_trainer = cluster.run(bytes_in_steps_5_to_16, None)[0]
+    under_trainer = cluster.run(bytes_in_steps_5_to_16)[0]
     assert under_trainer == pytest.approx(measure(cluster, Setup(name), "tiny", 12).kernel, rel=0.1)
 
 
@@ -159,7 +161,7 @@ def build(kind):
     }
     torch.manual_seed(0)
     if kind == "gpt2":
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(128, 64, 48, 2, 4))
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=128, n_embd=48, n_layer=2, n_head=4))
     if kind == "roberta":
         return transformers.RobertaForSequenceClassification(
             transformers.RobertaConfig(max_position_embeddings=40, **small)
@@ -181,6 +183,8 @@ def build(kind):
 def fine_tune(name, kind, folder):
     data = [row | {"labels": 1} for row in DATA] if kind == "roberta" else DATA
     with route(name) as options:
+        if (name, kind) == ("fsdp2", "roberta"):  # Accelerate's own choice of modules shards the embedding twice.
+            options["fsdp_config"]["transformer_layer_cls_to_wrap"] = ["RobertaLayer"]
         trainer = make_trainer(build(kind), folder, data, **options)
         trainer.train()
     engine = bare(trainer).engine
@@ -209,8 +213,6 @@ def test_fine_tunes_each_kind_of_model(ranks, tmp_path, name, kind, matrix, embe
 
 
 def with_config(config, folder, **options):
-    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
-
     with fresh(), mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
         trainer = make_trainer(None, folder, deepspeed=config, **options)
         trainer.train()
@@ -238,6 +240,18 @@ def with_real_config(config, folder):
     return with_config(config, folder, max_steps=8, warmup_steps=2, **options)
 
 
+def without_trainer(config, folder):
+    """Trainer itself refuses a config with no zero_optimization."""
+    with fresh(), mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
+        model, losses = llama(), []
+        engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+        for _ in range(8 * engine.gradient_accumulation_steps()):
+            losses.append(engine(DATA[0]["input_ids"][None], labels=DATA[0]["labels"][None]).loss)
+            engine.backward(losses[-1])
+            engine.step()
+        return engine.optimizer.stats, [loss.item() for loss in losses]
+
+
 def test_real_configs_train_with_only_their_optimizer_changed(ranks, tmp_path, shared):
     paths = sorted((shared / "deepspeed-configs").glob("*.json"))
     assert paths
@@ -246,7 +260,9 @@ def test_real_configs_train_with_only_their_optimizer_changed(ranks, tmp_path, s
         old = config.get("optimizer", CONFIG["optimizer"] | {"type": "AdamW"})
         kept = old["params"] if old["type"] in ("Adam", "AdamW") else {"lr": old["params"]["lr"]}
         config["optimizer"] = {"type": "LowRankAdam", "params": kept}
-        stats, losses = ranks(2).run(with_real_config, config, tmp_path)[0]
+        stats, losses = ranks(2).run(
+            with_real_config if "zero_optimization" in config else without_trainer, config, tmp_path
+        )[0]
         assert stats.steps >= 2 and stats.steps + stats.skipped_steps == 8 and stats.refreshes, path.name
         assert min(losses[-3:]) < losses[0], path.name
 

@@ -1,0 +1,44 @@
+"""Peak memory of a rank where the weights dominate, beside dense AdamW's."""
+
+import argparse
+from dataclasses import replace
+
+from lowrank_tools import units
+from lowrank_tools.backends import Setup
+from lowrank_tools.models import PRESETS
+
+from . import job
+from .cluster import Cluster
+from .tables import markdown, publish
+
+
+def peak(model: str, ranks: int, setup: Setup) -> int:
+    with Cluster(ranks, timeout=600) as cluster:
+        return max(cluster.run(job.peak_memory, job.Job, setup, replace(PRESETS[model], sequence_length=16), 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=PRESETS, default="130m")
+    model, rows = parser.parse_args().model, []
+    unsharded = min(peak(model, 1, Setup(backend, dense=True)) for backend in ("zero0", "ddp"))
+    layouts: list[tuple[str, int, dict[str, bool]]] = [("zero2", 1, {}), ("zero2", 1, {"residual": False})]
+    layouts += [(backend, size, {}) for backend in ("zero2", "zero3", "fsdp2") for size in (2, 4)]
+    for backend, size, settings in layouts:
+        ours = peak(model, 2 * size, Setup(backend, {"node_size": size} | settings))
+        dense = peak(model, size, Setup(backend, dense=True)) if size > 1 else unsharded
+        rows.append(
+            {
+                "Back end": backend + (", no residual" if settings else ""),
+                "Ranks a node": size,
+                "lowrank": units.size(ours),
+                "AdamW on one such node": units.size(dense),
+                "Ratio": f"{ours / dense:.2f}",
+            }
+        )
+        print(rows[-1], flush=True)
+    publish("memory", markdown(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""The optimizer's step alone, beside fused AdamW's, on one device: a GPU if there is one."""
+
+import argparse
+import time
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import fsdp_lowrank
+from lowrank_tools import models, units
+
+from .tables import markdown, publish
+
+
+def _step_seconds(params: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer, steps: int) -> float:
+    times = []
+    for _ in range(2 + steps):
+        for param in params:
+            param.backward(torch.randn_like(param))
+        float(params[-1].detach().sum())  # Waits for the device.
+        began = time.perf_counter()
+        optimizer.step()
+        optimizer.zero_grad()
+        float(params[-1].detach().sum())
+        times.append(time.perf_counter() - began)
+    return fmean(times[2:])
+
+
+def measure(name: str, device: torch.device) -> dict[str, Any]:
+    def build() -> torch.nn.Module:
+        with torch.device("meta"):
+            model = models.build_llama(models.llama_config(models.PRESETS[name]), 0)
+        model = model.to(torch.bfloat16 if device.type == "cuda" else torch.float32).to_empty(device=device)
+        for param in model.parameters():
+            torch.nn.init.zeros_(param)
+        return model
+
+    params = list(build().parameters())
+    adamw = _step_seconds(params, torch.optim.AdamW(params, fused=True), 3)
+    del params
+    model = build()
+    optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
+    seconds, engine = _step_seconds(list(model.parameters()), optimizer, 3), optimizer.engine
+    state = [tensor for batch in (*engine.matrices, *engine.dense) for tensor in batch.state.held()]
+    state += [tensor for batch in engine.matrices for tensor in batch.residuals if tensor is not None]
+    return {
+        "parameters": sum(param.numel() for param in model.parameters()),
+        "flops": sum(6 * plan.rows * plan.columns * plan.rank for plan in engine.plan.matrices.values()),
+        "seconds": seconds,
+        "adamw": adamw,
+        "state": sum(tensor.nbytes for tensor in state),
+    }
+
+
+def main() -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["1b", "7b"] if device.type == "cuda" else ["10m", "130m"]
+    parser.add_argument("models", nargs="*", default=default, help=f"presets (default: {' '.join(default)})")
+    torch.set_num_threads(1)
+    results = {name: measure(name, device) for name in parser.parse_args().models}
+    first = next(iter(results.values()))
+    rows = [
+        {
+            "Model": name,
+            "Step, over fused AdamW's": f"{result['seconds'] / result['adamw']:.1f}×",
+            "State": units.size(result["state"]),
+            **{
+                f"Growth of {key}": f"{result[key] / first[key]:.1f}×"
+                for key in ("parameters", "flops", "seconds", "state")
+            },
+        }
+        for name, result in results.items()
+    ]
+    publish(f"overhead: {device.type}", markdown(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,230 @@
+import copy
+import functools
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+import ds_lowrank
+from ds_lowrank._deepspeed import avoid_compiling
+from lowrank_tools.backends import Setup, prepare
+from lowrank_tools.probe import TOLERANCE, Probe, batch, distance_from_reference
+from tests.layouts import cases, identical, probe, train
+
+BASE = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}
+NAMED = BASE | {"optimizer": {"type": "LowRankAdam", "params": {"lr": 0.01, "rank": 5, "torch_adam": True}}}
+ZERO = ("zero0", "zero1", "zero2", "zero3")
+
+
+def initialize(config, optimizer=None, model=None, **options):
+    avoid_compiling()
+    model = model or Probe()
+    optimizer = optimizer and optimizer(model.parameters())
+    config = copy.deepcopy(config)
+    return deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), optimizer=optimizer, config=config, **options
+    )[0]
+
+
+def losses(engine, steps=range(4)):
+    values = []
+    for step in steps:
+        values.append(engine(batch(10 * step + dist.get_rank(), 4)))
+        engine.backward(values[-1])
+        engine.step()
+    return [value.item() for value in values]
+
+
+def each_way_of_naming_it():
+    make = functools.partial(ds_lowrank.LowRankAdam, lr=0.01, rank=5)
+    return [losses(initialize(*way)) for way in ((NAMED,), (BASE, make), (BASE, lambda params: make))]
+
+
+def test_the_config_an_object_and_a_factory_give_the_same_run(ranks):
+    named, given, made = ranks(2).run(each_way_of_naming_it)[0]
+    assert named == given == made and len(set(named)) == 4
+
+
+def adamw_with_and_without_the_import():
+    config = BASE | {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
+    engine = initialize(config)
+    with mock.patch.object(DeepSpeedEngine, "__init__", DeepSpeedEngine.__init__.__wrapped__):
+        return type(engine) is DeepSpeedEngine and losses(engine) == losses(initialize(config))
+
+
+def test_other_optimizers_are_untouched(ranks):
+    assert all(ranks(2).run(adamw_with_and_without_the_import))
+
+
+def refusal(config, optimizer=None):
+    with pytest.raises(ds_lowrank.LowRankError) as caught:
+        initialize(config[dist.get_rank()] if isinstance(config, list) else config, optimizer)
+    return str(caught.value)
+
+
+def params(**values):
+    return BASE | {"optimizer": {"type": "LowRankAdam", "params": values}}
+
+
+@pytest.mark.parametrize(
+    ("config", "optimizer", "message"),
+    [
+        (params(rnak=4), None, "Did you mean 'rank'"),
+        (params(dense=["nothing"]), None, "matches no trainable parameter"),
+        (params(adam_w_mode=False), None, "'adam_w_mode' set to true"),
+        ([params(rank=4), params(rank=0)], None, "'rank' is 0"),
+        ([params(rank=4), params(rank=5)], None, "Ranks disagree on the setting 'rank'"),
+        (params(max_grad_norm=2) | {"gradient_clipping": 1}, None, "Keep only gradient_clipping"),
+        (NAMED, torch.optim.AdamW, "given twice"),
+        (BASE | {"optimizer": {"type": "AdamW"}}, ds_lowrank.LowRankAdam, "given twice"),
+        (
+            NAMED | {"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}},
+            None,
+            "zero_quantized_gradients",
+        ),
+        (NAMED | {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, None, 'Set it to "cpu"'),
+        (NAMED | {"tensor_parallel": {"autotp_size": 2}}, None, "data-parallel only"),
+    ],
+)
+def test_what_cannot_work_is_refused_on_every_rank(ranks, config, optimizer, message):
+    assert all(message in text for text in ranks(2).run(refusal, config, optimizer))
+
+
+def pipeline():
+    model = deepspeed.PipelineModule([torch.nn.Linear(40, 40) for _ in range(2)], num_stages=2, loss_fn=torch.dist)
+    with pytest.raises(ds_lowrank.LowRankError, match="data-parallel only"):
+        initialize(NAMED | {"zero_optimization": {"stage": 0}}, model=model)
+
+
+def test_pipeline_parallelism_is_refused(ranks):
+    ranks(2).run(initialize_only)
+    ranks(2).run(pipeline)
+
+
+def initialize_only():
+    initialize(NAMED)
+
+
+def in_fp16(backend, node_size, folder):
+    with mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
+        config = {"fp16": {"initial_scale_power": 22, "hysteresis": 1, "loss_scale_window": 4}}
+        low, again = (probe(backend, node_size, dtype="fp16", config=config) for _ in range(2))
+    full, scales = probe(backend, node_size), []
+    for _ in range(16):
+        step = low.optimizer.stats.steps
+        loss = train(low, [step])
+        scales.append(low.optimizer.cur_scale)
+        if not low.optimizer.overflow:
+            assert loss == pytest.approx(train(full, [step]), rel=0.01)
+            assert low.optimizer.stats.grad_norm == pytest.approx(full.optimizer.stats.grad_norm, rel=0.05)
+    low.save(folder, {})
+    again.load(folder)
+    assert train(low, range(6)) == train(again, range(6))
+    return scales, low.model.skipped_steps, low.optimizer.stats
+
+
+@cases("2", "2x2", backends=ZERO)
+def test_fp16_skips_overflows_and_its_scale_recovers(ranks, tmp_path, backend, world, node_size):
+    scales, skipped, stats = ranks(world).run(in_fp16, backend, node_size, tmp_path / "save")[0]
+    assert skipped == stats.skipped_steps > 0 and stats.steps > 8
+    assert min(scales) < max(scales[scales.index(min(scales)) :]) < 2**22
+
+
+def saved_and_converted(backend, node_size, folder):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    trainee = probe(
+        backend,
+        node_size,
+        dtype="bf16",
+        config={"zero_optimization": {"stage3_gather_16bit_weights_on_model_save": True}},
+    )
+    train(trainee, range(3))
+    trainee.model.save_checkpoint(folder)
+    trainee.model.save_16bit_model(folder)
+    dist.barrier()
+    weights, full = trainee.weights(), get_fp32_state_dict_from_zero_checkpoint(folder)
+    low = torch.load(folder / "pytorch_model.bin")
+    assert weights.keys() == full.keys() == low.keys()
+    assert all(
+        torch.equal(full[name].bfloat16(), value) and torch.equal(low[name], value) for name, value in weights.items()
+    )
+    assert not torch.equal(full["head.weight"], weights["head.weight"].float())
+    train(trainee, [3])
+
+
+@cases("3", "2x2", backends=ZERO)
+def test_zero_to_fp32_and_the_16_bit_export_give_the_weights(ranks, tmp_path, backend, world, node_size):
+    ranks(world).run(saved_and_converted, backend, node_size, tmp_path)
+    assert (tmp_path / "zero_to_fp32.py").exists()
+
+
+def there_and_back(folder):
+    dense, ours = prepare(Probe(), Setup("zero2", dense=True)), probe("zero2", model=Probe(seed=1))
+    train(dense, range(2))
+    dense.model.save_checkpoint(folder / "dense")
+    with pytest.raises(ds_lowrank.LowRankError, match="load_module_only=True"):
+        ours.model.load_checkpoint(folder / "dense")
+    ours.model.load_checkpoint(folder / "dense", load_module_only=True)
+    assert identical(ours.weights(), dense.weights())
+    train(ours, range(2))
+    ours.model.save_checkpoint(folder / "ours")
+    model = Probe(seed=2)
+    model.load_state_dict(torch.load(folder / "ours/global_step2/mp_rank_00_model_states.pt")["module"])
+    assert identical(model.state_dict(), ours.weights())
+
+
+def test_starts_from_adamws_checkpoint_and_leaves_weights_for_it(ranks, tmp_path):
+    ranks(2).run(there_and_back, tmp_path)
+
+
+def built_under_zero_init(node_size):
+    avoid_compiling()
+    with deepspeed.zero.Init(config_dict_or_path=BASE | {"zero_optimization": {"stage": 3}}):
+        model = Probe()
+    assert model.head.weight.numel() == 0
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        start = copy.deepcopy(model.state_dict())
+    plain = Probe()
+    plain.load_state_dict(start)
+    config = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+    trainee = probe("zero3", node_size, model, config=config)
+    assert len(model.head.weight.ds_tensor) == -(-101 * 35 // (node_size if node_size > 1 else dist.get_world_size()))
+    return train(trainee, range(4)), train(probe("ddp", model=plain), range(4))
+
+
+@pytest.mark.parametrize(("world", "node_size"), [(3, 1), (4, 2)])
+def test_zero_init(ranks, world, node_size):
+    sharded, plain = ranks(world).run(built_under_zero_init, node_size)[0]
+    assert sharded == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 0},
+        {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
+        {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}},
+    ],
+)
+def test_stage_3_options_follow_the_reference(ranks, zero):
+    assert ranks(4).run(distance_from_reference, Setup("zero3", config={"zero_optimization": zero}))[0] < TOLERANCE
+
+
+def rates():
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 4, "warmup_type": "linear"}}
+    engine, seen = initialize(NAMED | {"scheduler": scheduler, "gradient_accumulation_steps": 2}), []
+    for step in range(8):
+        before = engine.optimizer.stats.bytes_sent
+        losses(engine, [step])
+        assert (engine.optimizer.stats.bytes_sent > before) == (step % 2 == 1)
+        seen.append(engine.get_lr()[0])
+    return seen[1::2]
+
+
+def test_deepspeeds_scheduler_and_one_exchange_for_each_accumulated_step(ranks):
+    assert ranks(2).run(rates)[0] == pytest.approx([0, 0.0025, 0.005, 0.0075])

@@ -1,0 +1,166 @@
+"""Seeded properties over shapes, ranks, shard boundaries and settings."""
+
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fsdp_lowrank
+from lowrank_core import codec, method, spans
+from lowrank_core.grad_norm import CountSketch
+from lowrank_core.plan import make_plan
+from lowrank_core.schedule import Schedule
+from lowrank_core.selection import Parameter
+from lowrank_core.settings import read_settings
+from lowrank_core.spans import Span
+from lowrank_core.state import assemble, covers, part
+from lowrank_tools.probe import Follower
+
+seeds = st.integers(0, 1000)
+
+
+def normal(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def cut(numel, cuts):
+    return [Span(*ends) for ends in pairwise([0, *sorted(at % (numel + 1) for at in cuts), numel])]
+
+
+@given(
+    st.integers(2, 30), st.integers(2, 30), st.integers(1, 4), st.integers(2, 5), st.sampled_from([None, 0.05]), seeds
+)
+def test_the_engine_follows_the_reference_in_fp64(rows, columns, rank, every, max_norm, seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(columns, rows).double()
+    twin, chosen = copy.deepcopy(model), {"rank": rank, "refresh_every": every, "max_grad_norm": max_norm, "seed": seed}
+    optimizer = fsdp_lowrank.wrap(model, eps=1e-4, wire_bits=32, compress="weight", **chosen)
+    follower = Follower(twin, optimizer)
+    for inputs in torch.randn(6, 40, columns).double():
+        model(inputs).sin().mean().backward()
+        optimizer.step()
+        follower.follow(twin(inputs).sin().mean(), max_norm)
+    assert follower.distance(model.state_dict()) < 1e-3
+
+
+def uneven_matrix(rows, columns, node_size, chosen, block):
+    torch.manual_seed(0)
+    model, stock = torch.nn.Linear(columns, rows), spans.BLOCK_ELEMENTS
+    optimizer = fsdp_lowrank.wrap(
+        model, lr=0.01, eps=1e-3, wire_bits=32, compress="weight", node_size=node_size, **chosen
+    )
+    spans.BLOCK_ELEMENTS = block
+    for inputs in torch.randn(5, 40, columns):
+        model(inputs).sin().mean().backward()
+        optimizer.step()
+    spans.BLOCK_ELEMENTS = stock
+    return model.weight.detach()
+
+
+OPTIONS = {
+    "rank": st.integers(1, 3),
+    "refresh_every": st.integers(2, 4),
+    "residual": st.booleans(),
+    "equalize": st.booleans(),
+}
+
+
+@settings(max_examples=15)
+@given(
+    st.integers(1, 14),
+    st.integers(1, 14),
+    st.sampled_from([(3, 3), (4, 2), (4, 4)]),
+    st.fixed_dictionaries(OPTIONS),
+    st.integers(1, 40),
+)
+def test_shards_that_cut_through_rows_give_the_unsharded_result(ranks, rows, columns, layout, chosen, block):
+    whole = uneven_matrix(rows, columns, 1, chosen, 1 << 20)
+    for weight in ranks(layout[0]).run(uneven_matrix, rows, columns, layout[1], chosen, block):
+        torch.testing.assert_close(weight, whole, atol=2e-4, rtol=0)
+
+
+@given(st.sampled_from([(2, 0.45), (4, 0.16), (8, 0.01), (16, 0.004), (32, 0)]), st.integers(-25, 25), seeds)
+def test_the_codec_has_its_size_and_precision_at_any_magnitude(case, exponent, seed):
+    (bits, error), blocks = case, normal(seed, 20, codec.BLOCK)
+    data = codec.encode(blocks * 10.0**exponent, bits)
+    assert data.shape == (20, codec.block_bytes(bits))
+    assert (
+        codec.decode(data, bits, torch.float32) - blocks * 10.0**exponent
+    ).double().norm() <= error * blocks.norm() * 10.0**exponent
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8, 16, 32])
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_the_codec_keeps_zeros_and_never_hides_a_non_finite_number(bits, poison):
+    blocks = torch.zeros(2, codec.BLOCK)
+    blocks[1, 3] = poison
+    zeros, poisoned = codec.decode(codec.encode(blocks, bits), bits, torch.float32)
+    assert not zeros.any() and not poisoned.isfinite().all()
+
+
+@given(st.integers(1000, 700_000), st.lists(st.integers(0, 10**6), max_size=4), seeds)
+def test_the_count_sketch_gives_the_norm_however_the_vector_is_cut(numel, cuts, seed):
+    values, sketch = normal(seed, numel) + 1, CountSketch(numel, seed, torch.device("cpu"), torch.float32)
+    sketch.add(values, 0)
+    whole = sketch.take()
+    for span in cut(numel, cuts):
+        if span.length:
+            sketch.add(span.of(values), span.start)
+    torch.testing.assert_close(sketch.take(), whole, atol=1e-3, rtol=1e-4)
+    assert whole.norm() == pytest.approx(values.norm(), rel=0.12)
+
+
+@given(st.integers(1, 60), st.lists(st.integers(0, 99), max_size=5), st.lists(st.integers(0, 99), max_size=5))
+def test_saved_spans_reassemble_onto_any_other_cut(numel, old, new):
+    values = torch.arange(numel).float()
+    parts = [part(span, span.of(values)) for span in cut(numel, old) if span.length]
+    assert all(
+        covers(parts, span) and torch.equal(assemble(parts, span, values), span.of(values)) for span in cut(numel, new)
+    )
+    assert not covers(parts[1:], Span(0, numel))
+
+
+@given(st.sampled_from(["zero", "rank one", "huge", "tiny", "plain"]), st.integers(1, 12), st.integers(0, 30), seeds)
+def test_a_refresh_gives_an_orthonormal_basis_that_keeps_the_momentum(kind, rank, extra, seed):
+    rows = rank + extra
+    basis, sketch = method.orthonormalize(normal(seed, 2, rows, rank)), normal(seed + 1, 2, rows, rank)
+    size = {"zero": 0, "huge": 1e14, "tiny": 1e-30}.get(kind, 1)
+    first = normal(seed + 2, 2, rank, rank) * size * (kind != "rank one")
+    sketch = size * (sketch[..., :1] * sketch[:, :1] if kind == "rank one" else sketch)
+    new, core, carried, second = method.refresh(sketch, basis, first, first.square(), 0.9)
+    assert all(tensor.isfinite().all() for tensor in (new, core, carried, second)) and (second >= 0).all()
+    torch.testing.assert_close(new.mT @ new, torch.eye(rank).expand(2, -1, -1), atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        new @ (0.9 * carried + 0.1 * core), 0.9 * basis @ first + 0.1 * sketch, atol=0.01 * size, rtol=0
+    )
+
+
+@given(
+    st.lists(st.tuples(st.integers(200, 3000), st.integers(200, 3000)), min_size=6, max_size=12),
+    st.integers(5, 150),
+    seeds,
+)
+def test_plan_and_adaptive_schedule_keep_the_budget_without_peaks(shapes, compression, seed):
+    parameters = [Parameter(str(index), shape) for index, shape in enumerate(shapes)]
+    plan = make_plan(parameters, read_settings({"compression": compression}), 4)
+    matrices, sizes = list(plan.matrices.values()), []
+    schedule = Schedule([(matrix, 1) for matrix in matrices], plan.fixed_bytes)
+    schedule.adapt(normal(seed, len(matrices)).sigmoid().tolist())
+    for step in range(1, 201):
+        sides = schedule.sides(step)
+        schedule.advance(step, sides)
+        sizes.append(
+            plan.fixed_bytes + sum(m.core_bytes if s is None else m.sketch_bytes[s] for m, s in zip(matrices, sides))
+        )
+    assert plan.all_reduce_bytes * len(sizes) / sum(sizes) >= compression
+    assert max(sizes[2:]) <= max(2 * plan.average_bytes, plan.fixed_bytes + 1.5 * max(m.peak_bytes for m in matrices))
+
+
+def test_bases_that_miss_more_are_refreshed_sooner():
+    plan = make_plan([Parameter(name, (256, 256)) for name in "ab"], read_settings({}), 4)
+    schedule = Schedule([(matrix, 1) for matrix in plan.matrices.values()], plan.fixed_bytes)
+    schedule.adapt([0.3, 0.7])
+    assert schedule.clocks[0].rate > 2 / 3 > schedule.clocks[1].rate

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from lowrank_core import LowRankError
+from lowrank_tools import units
+from lowrank_tools.cli import main
+
+LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments):
+        assert main(["plan", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text", ["10Gbps", "10 Gbit/s", "1.25GB/s", "10gbps", "10 Gb/s", "10000 Mbps", "1.25 GBytes/sec"]
+)
+def test_spellings_of_one_rate(text):
+    assert units.read_rate(text) == 1.25e9
+
+
+@pytest.mark.parametrize("text", ["10", "10G", "10GB", "0Gbps", "-1Gbps", "10GBPS", "1,25GB/s", "fast"])
+def test_an_unclear_rate_is_refused(text):
+    with pytest.raises(LowRankError, match="such as 10Gbps"):
+        units.read_rate(text)
+
+
+def test_bytes_and_costs_are_the_arithmetic(plan):
+    flags = ["--nodes", 4, "--link", "10Gbps", "--steps", 1000, "--device-price", 2, "--traffic-price", 0.02]
+    result = plan("1b", *flags, "--set", "compression=40")
+    ours, dense = result["lowrank"], result["dense"]
+    assert dense["bytes_a_step"] == result["parameters"] * 2 * 1.5
+    assert 40 <= dense["bytes_a_step"] / ours["bytes_a_step"] < 41.5 and ours["peak_bytes"] < 2 * ours["bytes_a_step"]
+    assert dense["traffic_cost"] == pytest.approx(dense["bytes_a_step"] * 4 * 1000 / 1e9 * 0.02)
+    assert ours["compute_cost"] == pytest.approx(ours["step_seconds"] * 1000 / 3600 * 32 * 2)
+    assert result["helps"] and result["speed_up"] > 2
+
+
+@pytest.mark.parametrize("flags", [["--link", "3200Gbps"], ["--link", "1Gbps", "--nodes", 1]])
+def test_says_when_it_will_not_help(plan, flags):
+    result = plan("1b", *flags)
+    assert not result["helps"] and "will not help" in result["verdict"]
+
+
+def test_a_70b_config_needs_no_weights_and_names_what_does_not_fit(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    result = plan(tmp_path, "--link", "10Gbps", "--devices-per-node", 2)
+    assert result["parameters"] == 68_976_648_192 and "does not fit on one node" in result["verdict"]
+    assert plan(tmp_path, "--link", "10Gbps", "--device-memory", "141GB")["lowrank"]["stage"] == 3
+
+
+def test_patches_a_config_without_touching_it_and_the_result_trains(plan, ranks, text, tmp_path, capsys):
+    theirs = {"optimizer": {"type": "OnebitAdam", "params": {"lr": "auto", "freeze_step": 9}}, "steps_per_print": 7}
+    (old := tmp_path / "old.json").write_text(json.dumps(theirs))
+    plan("micro", "--link", "1Gbps", "--config", old, "--write-config", new := tmp_path / "new.json")
+    assert json.loads(old.read_text()) == theirs
+    patched = {"optimizer": {"type": "LowRankAdam", "params": {"lr": "auto"}}, "zero_optimization": {"stage": 2}}
+    assert json.loads(new.read_text()) == theirs | patched
+    assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
+    assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(ready := tmp_path / "ready.json")]) == 0
+    assert "bytes a step" in capsys.readouterr().out
+    train = [
+        "train",
+        text,
+        "--model",
+        "micro",
+        "--steps",
+        2,
+        "--batch-size",
+        4,
+        "--eval-sequences",
+        4,
+        "--config",
+        ready,
+    ]
+    assert ranks(2).run(main, [*map(str, train), "--output", str(tmp_path / "run")]) == [0, 0]

@@ -1,0 +1,85 @@
+import csv
+import json
+import os
+import shutil
+
+import pytest
+
+from lowrank_tools.cli import main
+from lowrank_tools.metrics import append_metrics, read_metrics, start_metrics
+
+NAME = "=1+1 <img src=x onerror=alert(1)> $x^$ 実験"
+LAYER = "@SUM(A1)<script>document.title='owned'</script>"
+
+
+@pytest.fixture
+def runs(tmp_path):
+    """One run that is cut off mid-line and holds NaN, and one that has only begun."""
+    start_metrics(
+        path := tmp_path / NAME / "metrics.jsonl", 0, {"optimizer": "lowrank", "steps": 9, "ranks": {LAYER: 4}}
+    )
+    for step in range(1, 5):
+        row = {
+            "step": step,
+            "seconds": step / 2,
+            "loss": 5 - step / 4,
+            "bytes_sent": 10 * step,
+            "dense_bytes": 300 * step,
+        }
+        append_metrics(
+            path, row | {"bytes_cores": 4 * step, "skipped_steps": 1, "captured": {LAYER: 0.05, "good": 0.8}}
+        )
+    with path.open("a") as file:
+        file.write(json.dumps(row | {"step": 5, "loss": float("nan"), "bytes_cores": 20}) + '\n{"step": 6, "lo')
+    start_metrics(tmp_path / "begun/metrics.jsonl", 0, {"optimizer": "adamw"})
+    return [str(path.parent), str(tmp_path / "begun")]
+
+
+def test_a_resume_replaces_the_steps_after_its_checkpoint(runs, tmp_path):
+    start_metrics(path := tmp_path / NAME / "metrics.jsonl", 2, {})
+    append_metrics(path, {"step": 3, "loss": float("inf")})
+    assert [(row["step"], row["loss"]) for row in read_metrics(path).rows] == [(1, 4.75), (2, 4.5), (3, None)]
+
+
+def test_version_1_opens_and_a_newer_one_is_refused(tmp_path, capsys):
+    (path := tmp_path / "metrics.jsonl").write_text('{"format_version": 1, "start": 0}\n{"step": 10, "loss": 4.5}\n')
+    assert read_metrics(path).rows == [{"step": 10, "loss": 4.5}]
+    path.write_text('{"format_version": 2, "start": 0}\n')
+    assert main(["report", str(path)]) == 2 and "newer lowrank" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "delimiter", "loss"), [([], ",", "4.75"), (["--decimal-comma"], ";", "4,75")])
+def test_the_csv_has_numbers_and_no_formulas(runs, tmp_path, flags, delimiter, loss):
+    assert main(["report", *runs, "--output", str(tmp_path / "r.html"), "--csv", str(tmp_path / "r.csv"), *flags]) == 0
+    assert (tmp_path / "r.csv").read_bytes().startswith(b"\xef\xbb\xbfrun")
+    rows, layers = (
+        list(csv.DictReader((tmp_path / name).read_text("utf-8-sig").splitlines(), delimiter=delimiter))
+        for name in ("r.csv", "r-layers.csv")
+    )
+    assert (rows[0]["run"], rows[0]["loss"], rows[4]["loss"], len(rows)) == (f"'{NAME}", loss, "", 5)
+    assert layers[0]["layer"] == f"'{LAYER}"
+
+
+def test_the_page_in_a_browser(runs, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not (browser and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    from selenium import webdriver
+
+    assert main(["report", *runs, "--output", str(page := tmp_path / "r.html")]) == 0
+    options = webdriver.ChromeOptions()
+    options.binary_location = browser
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        driver.get(page.as_uri())
+        shown = driver.find_element("tag name", "body").text
+        assert driver.title == "lowrank report" and NAME in shown
+        assert f"{LAYER} captures only 5% of its gradient at rank 4" in shown and "good captures" not in shown
+        assert "30.0×" in shown and "5 of 9" in shown and "left out: 1" in shown
+        assert driver.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert (
+            driver.execute_script("return document.scripts.length + performance.getEntriesByType('resource').length")
+            == 0
+        )

@@ -1,0 +1,166 @@
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.cluster import Cluster
+from benchmarks.faults import kill_repeatedly, wait_for_step
+from lowrank_tools.backends import BACKENDS
+from lowrank_tools.cli import main
+from lowrank_tools.metrics import read_metrics
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def command(text, tmp_path):
+    def arguments(*flags, output="run", files=(text,)):
+        sizes = ["--model", "micro", "--batch-size", 7, "--sequence-length", 16, "--eval-sequences", 15, "--steps", 8]
+        places = ["--output", tmp_path / output, "--token-cache", text.parent / "tokens"]
+        return list(map(str, ["train", *files, *sizes, *places, *flags]))
+
+    return arguments
+
+
+def complaint(arguments):
+    with redirect_stderr(StringIO()) as printed:
+        assert main(arguments) == 2
+    return printed.getvalue()
+
+
+def test_every_back_end_and_an_uneven_batch_give_one_result_that_transformers_opens(ranks, command, tmp_path):
+    exact, losses = ["--set", "wire_bits=32", "--set", "rank=6", "--set", "eps=1e-4"], []
+    for world, backend in [(1, "ddp"), *((3, backend) for backend in BACKENDS[2:])]:
+        flags = ["--backend", backend, "--micro-batch-size", 2, "--activation-checkpointing", *exact]
+        assert ranks(world).run(main, command(*flags, output=f"{backend}{world}")) == [0] * world
+        model = AutoModelForCausalLM.from_pretrained(folder := tmp_path / f"{backend}{world}/model")
+        tokens = AutoTokenizer.from_pretrained(folder)("the statement is executed", return_tensors="pt").input_ids
+        losses.append([read_metrics(folder.parent).rows[-1]["valid_loss"], model(tokens, labels=tokens).loss.item()])
+    assert losses[0][0] < 6.8
+    torch.testing.assert_close(torch.tensor(losses), torch.tensor(losses[:1] * len(losses)), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.stem)
+def test_every_ready_config_trains(ranks, command, tmp_path, config):
+    assert ranks(2).run(main, command("--config", config, "--log-every", 4)) == [0, 0]
+    metrics = read_metrics(tmp_path / "run")
+    assert metrics.facts["backend"] == config.stem[:5] and metrics.rows[-1]["loss"] < metrics.rows[0]["loss"]
+    assert metrics.facts["optimizer"] == ("adamw" if "adamw" in config.stem else "lowrank")
+
+
+def test_adamw_carries_on_from_lowranks_model_and_back(ranks, command, tmp_path):
+    source, losses = "micro", []
+    for index, optimizer in enumerate(["adamw", "lowrank", "adamw"]):
+        flags = ["--backend", "fsdp2", "--dtype", "bf16", "--optimizer", optimizer, "--model", source, "--lr", 3e-3]
+        assert ranks(2).run(main, command(*flags, output=str(index))) == [0, 0]
+        source = tmp_path / f"{index}/model"
+        losses.append(read_metrics(source.parent).rows[-1]["valid_loss"])
+    assert losses == sorted(losses, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("missing.txt", None, "does not exist"),
+        ("empty.txt", b" \n", "is empty"),
+        ("binary.txt", bytes(range(256)), "binary"),
+        ("latin.txt", "café au lait".encode("cp1252"), "not UTF-8"),
+        ("cut.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cannot be read to its end"),
+        ("other.jsonl", b'{"body": "x"}\n', "--text-field"),
+        ("short.txt", b"too short", "Give more text"),
+    ],
+)
+def test_bad_text_stops_every_rank_before_the_first_step(ranks, command, tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    assert all(message in said for said in ranks(2).run(complaint, command(files=[tmp_path / name])))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--set", "rank=0"], "'rank' is 0"),
+        (["--set", "dense=nothing"], "matches no trainable parameter"),
+        (["--model", "8b"], "micro, tiny"),
+        (["--batch-size", 1], "too small for 2 workers"),
+        (["--config", "absent.json"], "cannot be read"),
+    ],
+)
+def test_bad_flags_stop_every_rank(ranks, command, flags, message):
+    assert all(message in said for said in ranks(2).run(complaint, command(*flags)))
+
+
+def test_a_run_is_not_resumed_on_other_data(ranks, command):
+    ranks(1).run(main, command())
+    assert "another seed" in ranks(1).run(complaint, command("--seed", 1))[0]
+
+
+def final_weights(folder):
+    return (folder / "model/model.safetensors").read_bytes()
+
+
+def test_sigterm_on_one_rank_saves_and_the_run_resumes_exactly(ranks, command, tmp_path):
+    flags, cluster = ["--steps", 60, "--log-every", 1], ranks(2)
+    cluster.run(main, command(*flags, output="straight"))
+    cluster.start(main, command(*flags))
+    wait_for_step(tmp_path / "run", 3)
+    os.kill(cluster.processes[1].pid, signal.SIGTERM)
+    assert [cluster.result(rank) for rank in range(2)] == [143, 143]
+    assert cluster.run(main, command(*flags)) == [0, 0]
+    assert final_weights(tmp_path / "run") == final_weights(tmp_path / "straight")
+    assert [row["step"] for row in read_metrics(tmp_path / "run").rows] == list(range(1, 61))
+
+
+def test_kills_at_random_moments_lose_only_the_steps_since_the_last_save(text, tmp_path):
+    outcome = kill_repeatedly(text, tmp_path, kills=4)
+    assert outcome["lost beyond the last save"] == 0 and outcome["same as an unbroken run"]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
+def test_a_lost_peer_ends_the_others_with_a_message(command, tmp_path, fate):
+    with Cluster(2, timeout=8) as cluster:
+        cluster.start(complaint, command("--steps", 10**6, "--backend", "ddp"))
+        wait_for_step(tmp_path / "run", 1)
+        os.kill(cluster.processes[1].pid, fate)
+        assert "lost a peer" in cluster.result(0, 60)
+
+
+def torchrun(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *arguments], env=environment, start_new_session=True
+    )
+
+
+def test_elastic_torchrun_carries_on_with_fewer_workers(command, tmp_path):
+    from lowrank_tools.launch import free_port
+
+    flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    flags += ["--local-addr=127.0.0.1"]
+    job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 300, "--save-every", 5, "--log-every", 1)]
+    timing = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=6"
+    first, second = (torchrun(*flags, f"--rdzv-conf=is_host={host},{timing}", *job) for host in (1, 0))
+    try:
+        wait_for_step(tmp_path / "run", 7)
+        workers = Path(f"/proc/{second.pid}/task/{second.pid}/children").read_text().split()
+        for process in (second.pid, *map(int, workers)):
+            os.kill(process, signal.SIGKILL)
+        assert first.wait(240) == 0
+    finally:
+        for agent in (first, second):
+            agent.terminate()
+            agent.wait()
+    lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    starts = [(line["workers"], line["start"]) for line in lines if "start" in line]
+    assert starts[0] == (2, 0) and starts[-1][0] == 1 and starts[-1][1] >= 5
+    assert [row["step"] for row in read_metrics(tmp_path / "run").rows] == list(range(1, 301))
