@@ -92,7 +92,8 @@ class Cluster:
     def run(self, function: Callable[..., Any], *args: Any, seconds: float = 600) -> list[Any]:
         """Each rank's result of `function(*args)`. A failure on any rank closes the cluster."""
         self.start(function, *args)
-        results, deadline = {}, time.monotonic() + seconds
+        results: dict[int, Any] = {}
+        deadline = time.monotonic() + seconds
         try:
             while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
                 if not (ready := wait(waiting, deadline - time.monotonic())):

@@ -33,7 +33,8 @@ class Network:
             raise SystemExit(
                 "Network namespaces are not available. Install iproute2, and run as root or in unshare -rn."
             )
-        self.nodes, self._processes, self._folder = nodes, [], tempfile.TemporaryDirectory()
+        self.nodes, self._folder = nodes, tempfile.TemporaryDirectory()
+        self._processes: list[subprocess.Popen[bytes]] = []
         *self._holders, self._hub = [self._new_namespace() for _ in range(nodes + 1)]
         self._run(self._hub, "ip link add hub type bridge", "ip link set hub up")
         for node, holder in enumerate(self._holders):

@@ -42,7 +42,7 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
     model = build()
     optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
     seconds, engine = _step_seconds(list(model.parameters()), optimizer, 3), optimizer.engine
-    state = [tensor for batch in (*engine.matrices, *engine.dense) for tensor in batch.state.held()]
+    state = [tensor for batch in engine.batches for tensor in batch.state.held()]
     state += [tensor for batch in engine.matrices for tensor in batch.residuals if tensor is not None]
     return {
         "parameters": sum(param.numel() for param in model.parameters()),

@@ -91,6 +91,7 @@ class PowerSGD(Peer):
                 self.state[param] = {"residual": torch.zeros_like(param), "right": right, "energies": energies}
         self.bytes_sent += self.vector_bytes
         for param, state in self.state.items():
+            assert param.grad is not None
             rows, columns = map(method.equalizer, state["energies"])
             total = state["residual"].addcmul_(param.grad * rows.T, columns)
             sketch = self.send(total @ method.orthonormalize(state["right"]))

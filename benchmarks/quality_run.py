@@ -48,7 +48,12 @@ class Run:
 class Ours(peers.Peer):
     def __init__(self, model: nn.Module, groups: peers.Groups, run: Run) -> None:
         super().__init__(model, groups, 1)
-        settings = {"compression": run.budget, "weight_decay": 0.0, "max_grad_norm": 1.0, "seed": run.seed}
+        settings: dict[str, Any] = {
+            "compression": run.budget,
+            "weight_decay": 0.0,
+            "max_grad_norm": 1.0,
+            "seed": run.seed,
+        }
         if run.contestant == "tsr-adam":
             settings |= {"preset": "tsr-adam", "wire_bits": peers.Peer(model, groups, run.budget or 1).bits}
         own = [{key: group[key] for key in ("params", "lr", "betas")} for group in groups]
@@ -74,7 +79,7 @@ def _compiled_loss(preset: models.Preset) -> tuple[nn.Module, Callable[..., Tens
     def loss(weights: dict[str, Tensor], batch: Tensor) -> Tensor:
         return models.next_token_loss(lambda **inputs: torch.func.functional_call(frame, weights, (), inputs), batch)
 
-    return frame, torch.compile(loss, dynamic=False, recompile_limit=32)
+    return frame, torch.compile(loss, dynamic=False, recompile_limit=32)  # type: ignore[call-overload]
 
 
 def train(run: Run, corpus: Corpus) -> dict[str, Any]:

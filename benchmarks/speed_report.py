@@ -1,6 +1,7 @@
 """The speed benchmark's tables and plot."""
 
 import json
+from collections.abc import Iterable
 from statistics import fmean, median, stdev
 from typing import Any
 
@@ -16,13 +17,13 @@ from .tables import DOCS, RESULTS, markdown, publish
 LIMIT, OURS = "no communication", ("lowrank, DeepSpeed", "lowrank, FSDP2")
 
 
-def steps_to_a_common_loss() -> tuple[float, dict[str, float]]:
+def steps_to_a_common_loss(contestants: Iterable[str]) -> dict[str, float]:
     """From the best run of each on the quality benchmark's larger model, at a budget of 30."""
     rows = sorted(map(json.loads, (RESULTS / "quality.jsonl").read_text().splitlines()), key=lambda row: -row["loss"])
     wanted = [row for row in rows if (row["run"]["model"], row["run"]["seed"]) == ("tiny", 0)]
     curves = {row["run"]["contestant"]: row["curve"] for row in wanted if row["run"]["budget"] in (None, 30)}
-    target = max(curve[-1][1] for curve in curves.values())
-    return target, {name: crossing(curve, target) for name, curve in curves.items()}
+    target = max(curves[name][-1][1] for name in contestants)
+    return {name: crossing(curves[name], target) for name in contestants}
 
 
 def crossing(curve: list[list[float]], loss: float) -> float:
@@ -51,7 +52,7 @@ def _planned(results: dict[str, Any], limit: float) -> str:
 
 def write_report(results: dict[str, Any]) -> None:
     times, rates, unshaped = results["times"], results["rates"], results["times"]["unshaped"]
-    limit, (_, needed), rows = median(unshaped[LIMIT]), steps_to_a_common_loss(), []
+    limit, needed, rows = median(unshaped[LIMIT]), steps_to_a_common_loss(("adamw", "powersgd", "lowrank")), []
     for name, peaks in results["memory"].items():
         row = {"Contestant": name, "Unshaped": ""}
         if name in unshaped:

@@ -55,6 +55,7 @@ class Engine:
         self.dense = [
             DenseBatch(batch, layout) for batch in self._batched(dense, lambda s: s.info.numel, BLOCK_ELEMENTS)
         ]
+        self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
         self.schedule = Schedule([(batch.plan, len(batch.shards)) for batch in self.matrices], self.plan.fixed_bytes)
         self.expected_clip = self.expected_loss_scale = 1.0
         self.exchange = Exchange(layout, self.plan, self.matrices, self.dense, self._request, settings.seed)
@@ -134,7 +135,7 @@ class Engine:
 
     def shared_state(self) -> list[Tensor]:
         """This rank's tensors that its counterpart on every node should hold too."""
-        tensors = [tensor for batch in (*self.matrices, *self.dense) for tensor in batch.state.held()]
+        tensors = [tensor for batch in self.batches for tensor in batch.state.held()]
         if self.layout.replicated:
             tensors += [t for shard in self.shards for t in (shard.weight(), shard.remainder) if t is not None]
         return tensors

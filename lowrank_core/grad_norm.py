@@ -30,6 +30,8 @@ class CountSketch:
 
     def add(self, values: Tensor, start: int) -> None:
         """Add the elements `start` to `start + len(values)`."""
+        if not len(values):
+            return
         fold, column = divmod(start, self._width)
         head = min(len(values), self._width - column)
         self._folded[column : column + head].addcmul_(values[:head], self._fold_signs[fold])

@@ -42,9 +42,9 @@ class Settings:
     refresh_every: int | None = None
     """Steps between two refreshes of one basis. Left out, it adapts."""
     embedding_refresh_every: int | None = None
-    scale: float = 0.7
+    scale: float = 0.9
     """The size of a matrix's step, relative to `lr`."""
-    embedding_scale: float = 2.0
+    embedding_scale: float = 1.3
     residual: bool = True
     """Keep what the cores missed, and send it at a later refresh."""
     equalize: bool = True
@@ -129,7 +129,7 @@ def without_adam_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 def read_settings(given: Mapping[str, Any]) -> Settings:
     """Check what a user wrote, and fill in the preset and the defaults. `None` stands for the default."""
     types = {field.name: str(field.type) for field in fields(Settings)}
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in given.items():
         if key not in types:
             close = difflib.get_close_matches(str(key).lower(), types, n=1)

@@ -38,7 +38,7 @@ def part(span: Span, values: Tensor) -> dict[str, Any]:
 
 def _fields(engine: Engine) -> Iterator[tuple[Shard, dict[str, tuple[Span, Tensor]]]]:
     """Writable views of what is the same on every node."""
-    for batch in (*engine.matrices, *engine.dense):
+    for batch in engine.batches:
         for index, shard in enumerate(batch.shards):
             yield shard, batch.state.shares(index)
 

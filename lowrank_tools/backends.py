@@ -83,7 +83,7 @@ class TorchTrainee:
                 model,
                 sharding_strategy=fsdp.ShardingStrategy["HYBRID_SHARD" if hybrid else "FULL_SHARD"],
                 auto_wrap_policy=lambda module, recurse, nonwrapped_numel: recurse or module in blocks,
-                mixed_precision=low and fsdp.MixedPrecision(low),
+                mixed_precision=fsdp.MixedPrecision(low),
                 device_id=device,
                 device_mesh=mesh,
                 use_orig_params=True,

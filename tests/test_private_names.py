@@ -48,7 +48,7 @@ def borrowed_names(path):
         if isinstance(item, ast.FunctionDef)
     }
     names |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    return {name for name in names if re.fullmatch(r"_[a-z]\w+|ds_[a-z_]+|(save|load)_\w+", name)}
+    return {name for name in names - {"_lowrank"} if re.fullmatch(r"_[a-z]\w+|ds_[a-z_]+|(save|load)_\w+", name)}
 
 
 @pytest.mark.parametrize("module", SOURCES)

@@ -111,7 +111,7 @@ def accelerate_loop(name, folder):
                     auto_wrap_policy="transformer_based_wrap",
                     use_orig_params=name == "fsdp1" or None,
                 )
-            accelerator = Accelerator(cpu=True, **plugins)
+            accelerator = Accelerator(cpu=not name.startswith("zero"), **plugins)
             optimizer = (ds_lowrank.LowRankAdam if name.startswith("zero") else torch.optim.AdamW)(
                 model.parameters(), lr=0.01
             )

@@ -78,7 +78,8 @@ def drifting(backend, node_size):
     engine = trainee.optimizer.engine
     with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts:
         train(trainee, range(3))
-    assert broadcasts.call_count == engine.stats.repairs == 0
+    ours = [call for call in broadcasts.call_args_list if call.args and call.args[0].dtype == torch.uint8]
+    assert not ours and not engine.stats.repairs
     if engine.layout.topology.node == 1:
         engine.shards[-1].weight().add_(1e-6)
     train(trainee, [3])

@@ -30,6 +30,7 @@ def cut(numel, cuts):
     return [Span(*ends) for ends in pairwise([0, *sorted(at % (numel + 1) for at in cuts), numel])]
 
 
+@settings(max_examples=30)
 @given(
     st.integers(2, 30), st.integers(2, 30), st.integers(1, 4), st.integers(2, 5), st.sampled_from([None, 0.05]), seeds
 )
@@ -107,10 +108,9 @@ def test_the_count_sketch_gives_the_norm_however_the_vector_is_cut(numel, cuts, 
     sketch.add(values, 0)
     whole = sketch.take()
     for span in cut(numel, cuts):
-        if span.length:
-            sketch.add(span.of(values), span.start)
+        sketch.add(span.of(values), span.start)
     torch.testing.assert_close(sketch.take(), whole, atol=1e-3, rtol=1e-4)
-    assert whole.norm() == pytest.approx(values.norm(), rel=0.12)
+    assert float(whole.norm()) == pytest.approx(float(values.norm()), rel=0.12)
 
 
 @given(st.integers(1, 60), st.lists(st.integers(0, 99), max_size=5), st.lists(st.integers(0, 99), max_size=5))

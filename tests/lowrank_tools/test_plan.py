@@ -64,7 +64,8 @@ def test_patches_a_config_without_touching_it_and_the_result_trains(plan, ranks,
     patched = {"optimizer": {"type": "LowRankAdam", "params": {"lr": "auto"}}, "zero_optimization": {"stage": 2}}
     assert json.loads(new.read_text()) == theirs | patched
     assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
-    assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(ready := tmp_path / "ready.json")]) == 0
+    ready = tmp_path / "ready.json"
+    assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(ready)]) == 0
     assert "bytes a step" in capsys.readouterr().out
     train = [
         "train",

@@ -66,10 +66,12 @@ def test_the_page_in_a_browser(runs, tmp_path):
         pytest.skip("needs chromium and chromedriver")
     from selenium import webdriver
 
-    assert main(["report", *runs, "--output", str(page := tmp_path / "r.html")]) == 0
+    page = tmp_path / "r.html"
+    assert main(["report", *runs, "--output", str(page)]) == 0
     options = webdriver.ChromeOptions()
     options.binary_location = browser
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu disable-quic no-first-run disable-sync"
+    flags += " disable-background-networking disable-component-update"
     for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:

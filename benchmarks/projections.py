@@ -1,0 +1,74 @@
+"""Tables from `lowrank plan`: the TSR-Adam paper's models, and 7B and 70B on many nodes. Arithmetic, not
+measurement."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lowrank_tools import plan, units
+
+from .tables import markdown, publish
+
+# arXiv 2602.08007, Table 3: rank, embedding rank, and GB a step of AdamW, of TSR-Adam, and at its peak.
+PAPER = {
+    "60m": (256, 64, 0.17, 0.020, 0.10),
+    "130m": (384, 96, 0.44, 0.058, 0.31),
+    "350m": (384, 128, 1.34, 0.11, 0.79),
+    "1b": (512, 256, 5.09, 0.21, 2.05),
+}
+LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}
+
+
+def predict(model: object, flags: str) -> dict[str, Any]:
+    parser = argparse.ArgumentParser()
+    plan.add_arguments(parser)
+    return plan.predict(parser.parse_args([str(model), *flags.split()]))
+
+
+def beside_the_paper() -> str:
+    rows = []
+    for model, (rank, embedding_rank, adamw, average, peak) in PAPER.items():
+        recipe = f"--set preset=tsr-adam --set rank={rank} --set embedding_rank={embedding_rank} --set wire_bits=32"
+        theirs, ours = (predict(model, f"--link 1Gbps --dtype fp32 {flags}") for flags in (recipe, ""))
+        rows.append(
+            {
+                "Model": model,
+                "AdamW": f"{adamw} / {theirs['dense']['bytes_a_step'] / 1e9:.2f}",
+                "TSR-Adam": f"{average:.3f} / {theirs['lowrank']['bytes_a_step'] / 1e9:.3f}",
+                "Its peak": f"{peak:.2f} / {theirs['lowrank']['peak_bytes'] / 1e9:.2f}",
+                "lowrank's defaults": f"{ours['lowrank']['bytes_a_step'] / 1e9:.3f}",
+                "Their peak": f"{ours['lowrank']['peak_bytes'] / 1e9:.3f}",
+            }
+        )
+    return markdown(rows)
+
+
+def on_many_nodes(large: Path) -> str:
+    rows = []
+    for label, model, memory in (("7B", "7b", "80GB"), ("70B", large, "80GB"), ("70B", large, "141GB")):
+        for nodes in (2, 16, 256):
+            row = {"Model, device": f"{label}, {memory}", "Nodes": str(nodes)}
+            for link in (1, 10, 100):
+                result = predict(model, f"--nodes {nodes} --link {link}Gbps --device-memory {memory}")
+                ours, dense = result["lowrank"], result["dense"]
+                times = (f"{side['step_seconds']:.3g}" if side["fits"] else "does not fit" for side in (ours, dense))
+                row[f"{link} Gbit/s"] = " / ".join(times).replace("e+03", "k")
+            row["lowrank's memory"] = f"{units.size(ours['memory'])}, stage {ours['stage']}" + ", offload" * bool(
+                ours["settings"]
+            )
+            rows.append(row | {"AdamW sharded over": "all nodes" if dense["sharded_across_nodes"] else "a node"})
+    return markdown(rows)
+
+
+def main() -> None:
+    publish("paper", beside_the_paper())
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
+        publish("projections", on_many_nodes(Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
