@@ -54,8 +54,8 @@ def on_many_nodes(large: Path) -> str:
             for link in (1, 10, 100):
                 result = predict(model, f"--nodes {nodes} --link {link}Gbps --device-memory {memory}")
                 ours, dense = result["lowrank"], result["dense"]
-                times = (f"{side['step_seconds']:.3g}" if side["fits"] else "does not fit" for side in (ours, dense))
-                row[f"{link} Gbit/s"] = " / ".join(times).replace("e+03", "k")
+                times = (f"{side['step_seconds']:,.1f}" if side["fits"] else "does not fit" for side in (ours, dense))
+                row[f"{link} Gbit/s"] = " / ".join(times)
             row["lowrank's memory"] = f"{units.size(ours['memory'])}, stage {ours['stage']}" + ", offload" * bool(
                 ours["settings"]
             )

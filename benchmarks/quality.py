@@ -64,7 +64,7 @@ def experiments(results: Ledger) -> Iterator[tuple[str, str, list[Run]]]:
     for model, lr in ((SMALL, 6.75e-3), (LARGE, 3e-3)):
         adamw[model] = base = search(results, Run("adamw", model, lr, 0.8, 4.0))
         yield f"headline {model}", "adamw", _seeds(base)
-        for budget in (30, 45, 100):
+        for budget in (30, 45, 100) if model == SMALL else (30, 100):
             yield f"headline {model}", f"lowrank {budget}", _seeds(replace(base, contestant="lowrank", budget=budget))
 
     ours = replace(adamw[SMALL], contestant="lowrank", budget=30)

@@ -1,15 +1,17 @@
 """deepspeed --num_accelerators 2 examples/deepspeed_loop.py"""
 
 import deepspeed
+from torch.utils.data import DataLoader, DistributedSampler
 from toy import make_data, make_model
 
 import ds_lowrank  # noqa: F401
 
 model = make_model()
-engine, optimizer, loader, _ = deepspeed.initialize(
-    model=model, model_parameters=model.parameters(), training_data=make_data(), config="configs/zero2.json"
+engine, optimizer, _, _ = deepspeed.initialize(
+    model=model, model_parameters=model.parameters(), config="configs/zero2.json"
 )
-for batch in loader:
+data = make_data()
+for batch in DataLoader(data, batch_size=8, sampler=DistributedSampler(data)):
     loss = engine(**{key: value.to(engine.device) for key, value in batch.items()}).loss
     engine.backward(loss)
     engine.step()

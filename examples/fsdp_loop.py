@@ -3,7 +3,6 @@
 import os
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
@@ -22,7 +21,7 @@ for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh)
 
 optimizer = fsdp_lowrank.wrap(model, lr=2e-3, max_grad_norm=1.0)
-for batch in DataLoader(data, batch_size=8, sampler=DistributedSampler(data, dist.get_world_size())):
+for batch in DataLoader(data, batch_size=8, sampler=DistributedSampler(data)):
     loss = model(**batch).loss
     loss.backward()
     optimizer.step()

@@ -32,7 +32,7 @@ class Preset:
 # 60m to 7b are the shapes of the GaLore and TSR-Adam papers.
 PRESETS = {
     "micro": Preset(64, 176, 2, 2, 1024, 64, 16, 6.75e-3, 8.0, (0.8, 0.99)),
-    "tiny": Preset(128, 352, 4, 2, 1024, 64, 16, 2e-3, 4.0, (0.8, 0.99)),
+    "tiny": Preset(128, 352, 4, 2, 1024, 64, 16, 4.5e-3, 4.0, (0.8, 0.99)),
     "10m": Preset(384, 1024, 6, 4, 4096, 128, 32, 1e-3, 2.0),
     "60m": Preset(512, 1376, 8, 8),
     "130m": Preset(768, 2048, 12, 12),
