@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.settings import Settings
+from lowrank_core.settings import Settings, check_optimizer_section
 
 NAME = "LowRankAdam"
 
@@ -42,6 +42,7 @@ def names_lowrank(config: dict[str, Any]) -> bool:
 
 
 def refuse_unsupported(config: dict[str, Any]) -> None:
+    check_optimizer_section(config.get("optimizer") or {})
     for path, allowed, fix in _REFUSED:
         value = lookup(config, path)
         if value and value not in allowed:

@@ -117,6 +117,14 @@ _ADAM_KEYS = {
 }
 
 
+def check_optimizer_section(section: Mapping[str, Any]) -> None:
+    """DeepSpeed ignores a setting that stands beside "params" in its config."""
+    if stray := [key for key in section if key not in ("type", "params", "legacy_fusion")]:
+        raise LowRankError(
+            f'The config\'s optimizer has the key {stray[0]!r}. Put settings inside "params", or remove it.'
+        )
+
+
 def without_adam_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     for key, only in _ADAM_KEYS.items():
         if only is not None and given.get(key, only) != only:

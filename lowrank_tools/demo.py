@@ -13,26 +13,28 @@ from .arguments import add_launch, at_least
 from .backends import has_deepspeed
 from .launch import process_group, say
 
+OUTPUT = Path("runs/lowrank-demo")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=at_least(1), default=400)
-    parser.add_argument("--output", type=Path, default=Path("runs/demo"), help="its runs there are replaced")
     add_launch(parser, workers=2)
 
 
 def run(args: argparse.Namespace) -> int:
-    parser, text, rows = argparse.ArgumentParser(), args.output / "python-reference.txt", {}
+    parser, text, rows = argparse.ArgumentParser(), OUTPUT / "python-reference.txt", {}
     train.add_arguments(parser)
     with process_group(args.timeout):
         with on_every_rank():
             if world_rank() == 0:
-                shutil.rmtree(args.output / "lowrank" / "checkpoints", ignore_errors=True)
-                args.output.mkdir(parents=True, exist_ok=True)
+                for earlier in ("lowrank", "adamw", "tokens"):
+                    shutil.rmtree(OUTPUT / earlier, ignore_errors=True)
+                OUTPUT.mkdir(parents=True, exist_ok=True)
                 # Some topics repeat others. A paragraph that came twice would leak into the validation text.
                 paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
                 text.write_text("\n\n".join(paragraphs), encoding="utf-8")
         for optimizer in ("lowrank", "adamw"):
-            flags = ["--steps", args.steps, "--optimizer", optimizer, "--output", args.output / optimizer]
+            flags = ["--steps", args.steps, "--optimizer", optimizer, "--output", OUTPUT / optimizer]
             flags += ["--backend", "zero2" if has_deepspeed() else "ddp", text.absolute()]
             if (row := train.train(parser.parse_args(list(map(str, flags))))) is None:
                 return train.STOPPED

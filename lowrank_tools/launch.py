@@ -84,10 +84,29 @@ def _join(timeout: float) -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 300))))
-    # torchrun keeps its store over restarts, and with it the addresses of workers that are gone.
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)} of {ranks}", store)
+    store = dist.PrefixStore(_fresh_prefix(store, rank, ranks), store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), store=store, rank=rank, world_size=ranks)
+
+
+def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
+    """torchrun keeps its store over restarts, and with it the addresses of workers that are gone.
+
+    Its count of restarts differs between nodes, so rank 0 hands out a new name, in answer to each rank's random one.
+    """
+    mine, deadline = os.urandom(8).hex(), time.monotonic() + store.timeout.total_seconds()
+    if rank:
+        store.set(f"asks {rank}", mine)
+        prefix = store.get(f"answer {mine}").decode()
+        store.add(f"answered {prefix}", 1)
+        return prefix
+    while store.add(f"answered {mine}", 0) < ranks - 1:
+        if time.monotonic() > deadline:
+            raise LowRankError(f"Not all {ranks} ranks have joined. Check that every node has started the job.")
+        for other in range(1, ranks):
+            store.set(f"answer {store.get(f'asks {other}').decode()}", mine)
+        time.sleep(0.05)
+    return mine
 
 
 def say(message: str) -> None:

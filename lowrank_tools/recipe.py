@@ -6,7 +6,7 @@ from typing import Any
 
 from lowrank_core import LowRankError
 from lowrank_core.collectives import world_size
-from lowrank_core.settings import read_settings, without_adam_keys
+from lowrank_core.settings import check_optimizer_section, read_settings, without_adam_keys
 from lowrank_core.spans import ceil_div
 
 from .backends import Setup
@@ -38,7 +38,10 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
             f'optimizer.type in {args.config} is {optimizer.get("type", "missing")!r}. Set it to "LowRankAdam", or to '
             '"AdamW" for the baseline.'
         )
-    settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": config.get("gradient_clipping", 1.0)}
+    check_optimizer_section(optimizer)
+    if not isinstance(clipping := config.get("gradient_clipping", 1.0), int | float):
+        raise LowRankError(f"gradient_clipping in {args.config} is {clipping!r}. It must be a number; 0 turns it off.")
+    settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": clipping}
     settings |= {"seed": args.seed} | without_adam_keys(section(optimizer, "params")) | dict(args.set)
     settings |= {name: value for name in ("lr", "node_size") if (value := getattr(args, name)) is not None}
     read_settings(settings)

@@ -75,6 +75,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     """Collective. Returns the last row of metrics, or None if a signal stopped the run."""
     with on_every_rank():
         recipe, config = make_recipe(args), models.model_config(args.model)
+        if (args.output / "model").exists() and not (args.output / "checkpoints").exists():
+            raise LowRankError(f"{args.output} holds a finished run. Name another --output, or remove that folder.")
     corpus, setup = _corpus(args, recipe.sequence_length), recipe.setup
     plan = {"the steps": args.steps, "the batch": [recipe.batch_size, recipe.sequence_length, setup.accumulation]}
     every = Intervals(args.log_every, args.eval_every, args.save_every, args.eval_sequences)

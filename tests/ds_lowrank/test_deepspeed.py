@@ -75,6 +75,7 @@ def params(**values):
     [
         (params(rnak=4), None, "Did you mean 'rank'"),
         (params(dense=["nothing"]), None, "matches no trainable parameter"),
+        (BASE | {"optimizer": {"type": "LowRankAdam", "rank": 4}}, None, 'inside "params"'),
         (params(adam_w_mode=False), None, "'adam_w_mode' set to true"),
         ([params(rank=4), params(rank=0)], None, "'rank' is 0"),
         ([params(rank=4), params(rank=5)], None, "Ranks disagree on the setting 'rank'"),

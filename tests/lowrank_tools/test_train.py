@@ -1,13 +1,14 @@
 import gzip
-import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,6 +17,7 @@ from benchmarks.cluster import Cluster
 from benchmarks.faults import kill_repeatedly, wait_for_step
 from lowrank_tools.backends import BACKENDS
 from lowrank_tools.cli import main
+from lowrank_tools.launch import free_port
 from lowrank_tools.metrics import read_metrics
 
 ROOT = Path(__file__).parents[2]
@@ -105,6 +107,11 @@ def test_a_run_is_not_resumed_on_other_data(ranks, command):
     assert "another seed" in ranks(1).run(complaint, command("--seed", 1))[0]
 
 
+def test_a_finished_baseline_is_not_overwritten(ranks, command):
+    ranks(1).run(main, command("--optimizer", "adamw"))
+    assert "holds a finished run" in ranks(1).run(complaint, command())[0]
+
+
 def final_weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
@@ -142,25 +149,38 @@ def torchrun(*arguments):
     )
 
 
-def test_elastic_torchrun_carries_on_with_fewer_workers(command, tmp_path):
-    from lowrank_tools.launch import free_port
-
+def test_elastic_torchrun_carries_on_with_fewer_workers_and_with_more(command, tmp_path):
     flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    flags += ["--local-addr=127.0.0.1"]
-    job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 300, "--save-every", 5, "--log-every", 1)]
-    timing = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=6"
-    first, second = (torchrun(*flags, f"--rdzv-conf=is_host={host},{timing}", *job) for host in (1, 0))
+    job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 10**6, "--save-every", 5, "--log-every", 1)]
+    timing, run, agents = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=8", tmp_path / "run", []
+
+    def add_node():
+        agents.append(
+            torchrun(*flags, "--local-addr=127.0.0.1", f"--rdzv-conf=is_host={int(not agents)},{timing}", *job)
+        )
+
+    def trains_with(workers):
+        deadline = time.monotonic() + 180
+        wait_for_step(run, 1)
+        while (facts := read_metrics(run).facts)["workers"] != workers:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        wait_for_step(run, facts["start"] + 7)
+        return facts["start"]
+
     try:
-        wait_for_step(tmp_path / "run", 7)
-        workers = Path(f"/proc/{second.pid}/task/{second.pid}/children").read_text().split()
-        for process in (second.pid, *map(int, workers)):
-            os.kill(process, signal.SIGKILL)
-        assert first.wait(240) == 0
+        add_node()
+        add_node()
+        first = trains_with(2)
+        for process in (psutil.Process(agents[1].pid), *psutil.Process(agents[1].pid).children()):
+            process.kill()
+        second = trains_with(1)
+        add_node()
+        assert first + 5 <= second <= trains_with(2) - 5
     finally:
-        for agent in (first, second):
+        for agent in agents:
             agent.terminate()
+        for agent in agents:
             agent.wait()
-    lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
-    starts = [(line["workers"], line["start"]) for line in lines if "start" in line]
-    assert starts[0] == (2, 0) and starts[-1][0] == 1 and starts[-1][1] >= 5
-    assert [row["step"] for row in read_metrics(tmp_path / "run").rows] == list(range(1, 301))
+    steps = [row["step"] for row in read_metrics(run).rows]
+    assert steps == list(range(1, len(steps) + 1))
