@@ -74,7 +74,7 @@ def train(data: Path, run: Run) -> dict[str, Any]:
     torch.manual_seed(run.seed)
     model, batches, score = (_sentiment if run.task == "sst2" else _novels)(data, run)
     optimizer: Any = (
-        fsdp_lowrank.wrap(model, lr=run.lr, compression=run.budget, seed=run.seed)
+        fsdp_lowrank.wrap(model, lr=run.lr, compression=run.budget, preset="fine-tune", seed=run.seed)
         if run.budget
         else torch.optim.AdamW(model.parameters(), lr=run.lr, fused=True)
     )
@@ -98,10 +98,10 @@ def main() -> None:
     torch.set_flush_denormal(True)
     results = Ledger(RESULTS / "finetune.jsonl", lambda run: train(data, run))
     for label, base, sign, seeds in (
-        ("MiniLM-L6 on SST-2, accuracy", Run("sst2", 160, 1e-4), -1, 3),
+        ("MiniLM-L6 on SST-2, accuracy", Run("sst2", 160, 2e-4), -1, 3),
         ("distilgpt2 on the novels, loss", Run("novels", 40, 1e-4), 1, 1),
     ):
-        for budget in (None, 50):
+        for budget in (50, None):
             rates = [replace(base, budget=budget, lr=base.lr * factor) for factor in (1, 2)]
             best = min(rates, key=lambda run, sign=sign: sign * results[run]["score"])  # type: ignore[misc]
             runs = [results[replace(best, seed=seed)] for seed in range(seeds)]

@@ -75,8 +75,13 @@ def experiments(results: Ledger) -> Iterator[tuple[str, str, list[Run]]]:
 
     tuned = {}
     yield f"rivals {SMALL}", "adamw", _seeds(adamw[SMALL])
-    for name in ("lowrank", *RIVALS):
-        close = name in ("lowrank", "powersgd")
+    for budget in BUDGETS:
+        tuned[f"lowrank {budget}"] = replace(ours, budget=budget)
+        yield f"rivals {SMALL}", f"lowrank {budget}", _seeds(replace(ours, budget=budget))
+    tuned["lowrank 100"] = search(results, tuned["lowrank 100"])
+    yield f"rivals {SMALL}", "lowrank 100, tuned", _seeds(tuned["lowrank 100"])
+    for name in RIVALS:
+        close = name == "powersgd"
         start = search(results, replace(ours, contestant=name, lr=ours.lr if close else 0.0152))
         for budget in BUDGETS:
             # What a tighter budget changes most is the best beta1.

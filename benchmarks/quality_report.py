@@ -35,13 +35,14 @@ def _plot(tables: dict[str, Rows], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     colours: dict[str, str] = {}
     for axes, (title, rows) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items()):
-        series: dict[str, list[tuple[float, float]]] = {}
-        for row, *_ in rows.values():
-            series.setdefault(row["run"]["contestant"], []).append((100 / row["saving"], row["loss"]))
+        series: dict[str, dict[float, tuple[float, float]]] = {}
+        for runs in rows.values():
+            point = 100 / runs[0]["saving"], fmean(row["loss"] for row in runs)
+            series.setdefault(runs[0]["run"]["contestant"], {})[runs[0]["run"]["budget"]] = point
         for name, points in series.items():
             colour = colours.setdefault(name, f"C{len(colours)}")
-            axes.plot(*zip(*sorted(points)), "o-", label=name, color=colour, linewidth=3 if name == "lowrank" else 1.2)
-        axes.axhline(rows["adamw"][0]["loss"], color="grey", linestyle=":", zorder=0)
+            axes.plot(*zip(*sorted(points.values())), "o-", label=name, color=colour, linewidth=3 if name == "lowrank" else 1.2)
+        axes.axhline(series["adamw"].popitem()[1][1], color="grey", linestyle=":", zorder=0)
         axes.set(xscale="log", xlabel="Bytes, % of a dense fp32 all-reduce", ylabel="Validation loss", title=title)
         axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
         axes.legend(frameon=False)
