@@ -71,6 +71,11 @@ class Network:
                 discipline = f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit 8000000"
             self._run(holder, f"tc qdisc replace dev {INTERFACE} root {discipline}")
 
+    def restart_idle_connections(self, on: int) -> None:
+        """By default, TCP forgets its window while a step computes, and takes several round trips to find it again."""
+        for holder in self._holders:
+            self._run(holder, f"sysctl -qw net.ipv4.tcp_slow_start_after_idle={on}")
+
     def __enter__(self) -> "Network":
         return self
 

@@ -41,7 +41,13 @@ def _plot(tables: dict[str, Rows], path: Path) -> None:
             series.setdefault(runs[0]["run"]["contestant"], {})[runs[0]["run"]["budget"]] = point
         for name, points in series.items():
             colour = colours.setdefault(name, f"C{len(colours)}")
-            axes.plot(*zip(*sorted(points.values())), "o-", label=name, color=colour, linewidth=3 if name == "lowrank" else 1.2)
+            axes.plot(
+                *zip(*sorted(points.values())),
+                "o-",
+                label=name,
+                color=colour,
+                linewidth=3 if name == "lowrank" else 1.2,
+            )
         axes.axhline(series["adamw"].popitem()[1][1], color="grey", linestyle=":", zorder=0)
         axes.set(xscale="log", xlabel="Bytes, % of a dense fp32 all-reduce", ylabel="Validation loss", title=title)
         axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])

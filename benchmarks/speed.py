@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
@@ -89,15 +88,22 @@ def _on_links(sequences: int) -> dict[str, Any]:
     return {"times": times, "rates": rates}
 
 
-def _round_trips() -> dict[str, float]:
-    """What a delay adds, with steps short enough for it to stand out."""
-    means: dict[str, list[float]] = {name: [] for name in OURS}
-    for delay in (0, ROUND_TRIP_MS):
-        with Network(2, delay or 0.01) as network, Cluster(2, 1, network) as cluster:
+def _round_trips() -> dict[str, dict[str, float]]:
+    """What a delay adds, with steps short enough for it to stand out. The base goes through the same slow relay."""
+    seconds = {}
+    for delay in (0.01, ROUND_TRIP_MS):
+        with Network(2, delay) as network, Cluster(2, 1, network) as cluster:
             for name in OURS:
-                cluster.run(job.start, name, *CONTESTANTS[name], replace(PRESETS[MODEL], sequence_length=128), 2)
-                means[name].append(fmean(_seconds(cluster, name, 22)[4:]))
-    return {name: (slow - fast) * 1000 / ROUND_TRIP_MS for name, (fast, slow) in means.items()}
+                cluster.run(job.start, name, *CONTESTANTS[name], PRESETS[MODEL], 2)
+                for restart in (0, 1):
+                    network.restart_idle_connections(restart)
+                    seconds[name, restart, delay] = fmean(_seconds(cluster, name, 6 if restart else 12)[-6:])
+    return {
+        str(restart): {
+            name: (seconds[name, restart, delay] - seconds[name, restart, 0.01]) * 1000 / delay for name in OURS
+        }
+        for restart in (1, 0)
+    }
 
 
 def _memory(sequences: int) -> dict[str, list[int]]:

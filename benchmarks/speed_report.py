@@ -64,7 +64,11 @@ def write_report(results: dict[str, Any]) -> None:
         row["Peak memory"] = _ratio(peaks, fmean(results["memory"][LIMIT]))
         rows.append(row)
     publish("speed", markdown(rows))
-    publish("round trips", markdown([{name: f"{trips:.1f}" for name, trips in results["round_trips"].items()}]))
+    trips = [
+        {"`tcp_slow_start_after_idle`": restart} | {name: f"{count:.1f}" for name, count in counts.items()}
+        for restart, counts in results["round_trips"].items()
+    ]
+    publish("round trips", markdown(trips))
     publish("planned time", _planned(results, limit))
 
     figure = Figure(figsize=(7, 3.8), layout="constrained")
