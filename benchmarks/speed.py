@@ -22,7 +22,7 @@ from .tables import RESULTS
 
 MODEL, ROUND_TRIP_MS = "10m", 60
 TOKENS_PER_RANK = 32
-STEPS = {0.1: 3, 1: 2, 10: 1}
+STEPS = {0.1: 2, 1: 1, 10: 1}
 """A dense all-reduce's time as a multiple of the compute, and the steps of a dense contestant that are timed there."""
 
 
@@ -74,7 +74,7 @@ def _on_links(sequences: int) -> dict[str, Any]:
             parameters = cluster.run(job.start, name, kind, setup, preset, sequences)[0]
             cluster.run(job.warm_up, name)
         # Taking turns evens out the machine's changes of pace.
-        turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(12)]
+        turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(9)]
         times = {"unshaped": {name: [turn[name] for turn in turns] for name in turns[0]}}
         compute, rates = median(times["unshaped"][LIMIT]), {}
         for multiple, steps in STEPS.items():
