@@ -16,6 +16,7 @@ import torch.distributed as dist
 from lowrank_core import LowRankError
 from lowrank_core.collectives import world_rank
 
+JOIN_SECONDS = 1800
 GRACE_SECONDS = 10
 """How long the others may take to stop by themselves once a worker has failed."""
 
@@ -83,7 +84,7 @@ def _join(timeout: float) -> None:
         os.environ.update(alone, MASTER_PORT=str(free_port()))
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, 300))))
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
     store = dist.PrefixStore(_fresh_prefix(store, rank, ranks), store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), store=store, rank=rank, world_size=ranks)
@@ -94,7 +95,7 @@ def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
 
     Its count of restarts differs between nodes, so rank 0 hands out a new name, in answer to each rank's random one.
     """
-    mine, deadline = os.urandom(8).hex(), time.monotonic() + store.timeout.total_seconds()
+    mine, deadline = os.urandom(8).hex(), time.monotonic() + JOIN_SECONDS
     if rank:
         store.set(f"asks {rank}", mine)
         prefix = store.get(f"answer {mine}").decode()
