@@ -1,6 +1,7 @@
 """Peak memory of a rank where the weights dominate, beside dense AdamW's."""
 
 import argparse
+import os
 from dataclasses import replace
 
 from lowrank_tools import units
@@ -21,7 +22,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=PRESETS, default="130m")
     model, rows = parser.parse_args().model, []
-    unsharded = min(peak(model, 1, Setup(backend, dense=True)) for backend in ("zero0", "ddp"))
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: in a virtual machine, page faults would take most of the time.
+    unsharded = peak(model, 1, Setup("zero0", dense=True))
     layouts: list[tuple[str, int, dict[str, bool]]] = [("zero2", 1, {}), ("zero2", 1, {"residual": False})]
     layouts += [(backend, size, {}) for backend in ("zero2", "zero3", "fsdp2") for size in (2, 4)]
     for backend, size, settings in layouts:
