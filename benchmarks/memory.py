@@ -22,7 +22,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=PRESETS, default="130m")
     model, rows = parser.parse_args().model, []
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: in a virtual machine, page faults would take most of the time.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = (
+        "1"  # Huge pages: in a virtual machine, page faults would take most of the time.
+    )
     unsharded = peak(model, 1, Setup("zero0", dense=True))
     layouts: list[tuple[str, int, dict[str, bool]]] = [("zero2", 1, {}), ("zero2", 1, {"residual": False})]
     layouts += [(backend, size, {}) for backend in ("zero2", "zero3", "fsdp2") for size in (2, 4)]

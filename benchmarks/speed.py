@@ -74,14 +74,14 @@ def _on_links(sequences: int) -> dict[str, Any]:
             parameters = cluster.run(job.start, name, kind, setup, preset, sequences)[0]
             cluster.run(job.warm_up, name)
         # Taking turns evens out the machine's changes of pace.
-        turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(9)]
+        turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(6)]
         times = {"unshaped": {name: [turn[name] for turn in turns] for name in turns[0]}}
         compute, rates = median(times["unshaped"][LIMIT]), {}
         for multiple, steps in STEPS.items():
             rates[str(multiple)] = rate = 4 * parameters / (multiple * compute)
             network.limit(rate)
             times[str(multiple)] = {
-                name: _seconds(cluster, name, 3 if name in OURS or "PowerSGD" in name else steps)
+                name: _seconds(cluster, name, 2 if name in OURS or "PowerSGD" in name else steps)
                 for name in CONTESTANTS
                 if name != LIMIT
             }

@@ -194,7 +194,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, tmp_path, backend):
 def tiny_run():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(9, 6), torch.nn.Linear(6, 5))
-    optimizer = fsdp_lowrank.wrap(model, lr=0.01, eps=1e-4, rank=2, wire_bits=32, compress=["weight"])
+    optimizer = fsdp_lowrank.wrap(
+        model, lr=0.01, eps=1e-4, scale=0.7, embedding_scale=2, rank=2, wire_bits=32, compress=["weight"]
+    )
 
     def step():
         loss = (model(torch.arange(9)) - 1).square().mean()
