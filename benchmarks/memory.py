@@ -27,7 +27,7 @@ def main() -> None:
     )
     unsharded = peak(model, 1, Setup("zero0", dense=True))
     layouts: list[tuple[str, int, dict[str, bool]]] = [("zero2", 1, {}), ("zero2", 1, {"residual": False})]
-    layouts += [(backend, size, {}) for backend in ("zero2", "zero3", "fsdp2") for size in (2, 4)]
+    layouts += [("zero2", 2, {}), ("zero2", 4, {}), ("zero3", 2, {}), ("fsdp2", 2, {})]
     for backend, size, settings in layouts:
         ours = peak(model, 2 * size, Setup(backend, {"node_size": size} | settings))
         dense = peak(model, size, Setup(backend, dense=True)) if size > 1 else unsharded

@@ -1,6 +1,7 @@
 """A model set up for training on any back end, with lowrank or with the back end's stock dense AdamW."""
 
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
@@ -58,6 +59,12 @@ def _adamw_settings(setup: Setup) -> dict[str, Any]:
     return {key: getattr(settings, key) for key in GROUP_SETTINGS}
 
 
+@functools.cache
+def _mesh(world: object, shape: tuple[int, ...]) -> DeviceMesh:
+    """One for each world and shape, because a mesh's groups keep their sockets and threads for good."""
+    return init_device_mesh(collective_device().type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
 def _blocks(model: nn.Module) -> list[nn.Module]:
     return next((list(module) for module in model.modules() if isinstance(module, nn.ModuleList)), [])
 
@@ -72,7 +79,7 @@ class TorchTrainee:
         hybrid = setup.replicate or 1 < node_size < world_size()
         shape = (world_size() // node_size, node_size) if hybrid else (world_size(),)
         if setup.backend != "ddp":
-            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+            mesh = _mesh(torch.distributed.group.WORLD, shape)
         if setup.backend == "fsdp2":
             policy = fsdp.MixedPrecisionPolicy(low)
             for module in (*_blocks(model), model):

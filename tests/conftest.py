@@ -11,9 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
-    """`ranks(3)` is three processes on one machine, which later tests use again."""
+    """`ranks(3)` is three processes on one machine, which the module's later tests use again."""
     clusters = {}
 
     def cluster(count):
@@ -26,7 +26,7 @@ def ranks():
         each.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def machines():
     """`machines(2, 2)` is two network namespaces with two ranks each."""
     if not network.available():

@@ -1,3 +1,4 @@
+import functools
 import os
 import warnings
 from contextlib import nullcontext
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -29,12 +30,13 @@ def mine(tokens):
     return tokens.chunk(dist.get_world_size())[dist.get_rank()]
 
 
+@functools.cache
 def hybrid_mesh():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
 
 
 def shard(model, **options):
-    options.setdefault("mesh", init_device_mesh("cpu", (dist.get_world_size(),)))
+    options.setdefault("mesh", DeviceMesh.from_group(dist.group.WORLD, "cpu"))
     for module in (*model.blocks, model):
         fully_shard(module, **options)
     return model
