@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .spans import ceil_div, pad_to
 
-# One random sign for each element would take as much memory as the gradient. So the elements are first folded into a
-# row of this length, with one sign for each fold. It is prime so that folds do not line up with a matrix's columns.
+# One random sign for each element would take as much memory as the gradient. So the elements are folded into rows of
+# this length, and row f takes its signs from one table, from place f on. It is prime so that rows do not line up with a
+# matrix's columns.
 FOLD = 262139
 
 
@@ -25,8 +26,8 @@ class CountSketch:
         self._buckets, self._width = bucket_count(numel), max(1, min(FOLD, numel))
         folds = ceil_div(numel, self._width)
         bits = torch.randint(2, (self._width + folds,), generator=torch.Generator().manual_seed(seed))
-        self._signs, self._fold_signs = (2 * bits - 1).to(device, dtype).split([self._width, folds])
-        self._folded = torch.zeros_like(self._signs)
+        self._signs = (2 * bits - 1).to(device, dtype).unfold(0, self._width, 1)
+        self._folded = torch.zeros(self._width, device=device, dtype=dtype)
 
     def add(self, values: Tensor, start: int) -> None:
         """Add the elements `start` to `start + len(values)`."""
@@ -34,16 +35,17 @@ class CountSketch:
             return
         fold, column = divmod(start, self._width)
         head = min(len(values), self._width - column)
-        self._folded[column : column + head].addcmul_(values[:head], self._fold_signs[fold])
+        self._folded[column : column + head].addcmul_(values[:head], self._signs[fold, column : column + head])
         whole, tail = divmod(len(values) - head, self._width)
         if whole:
             body = values[head : head + whole * self._width].view(whole, -1)
-            self._folded.addmv_(body.T, self._fold_signs[fold + 1 : fold + 1 + whole])
+            self._folded += (body * self._signs[fold + 1 : fold + 1 + whole]).sum(0)
         if tail:
-            self._folded[:tail].addcmul_(values[-tail:], self._fold_signs[fold + 1 + whole])
+            self._folded[:tail].addcmul_(values[-tail:], self._signs[fold + 1 + whole, :tail])
 
     def take(self) -> Tensor:
         """The sketch (buckets,) of all that was added since the last call."""
-        signed = pad_to(self._folded * self._signs, ceil_div(self._width, self._buckets) * self._buckets)
+        rows = ceil_div(self._width, self._buckets)
+        sketch = pad_to(self._folded, rows * self._buckets).view(rows, -1).sum(0)
         self._folded.zero_()
-        return signed.view(-1, self._buckets).sum(0)
+        return sketch

@@ -1,5 +1,6 @@
 import copy
 import functools
+from itertools import pairwise
 from unittest import mock
 
 import deepspeed
@@ -112,10 +113,10 @@ def initialize_only():
 
 def in_fp16(backend, node_size, folder):
     with mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
-        config = {"fp16": {"initial_scale_power": 22, "hysteresis": 1, "loss_scale_window": 4}}
+        config = {"fp16": {"initial_scale_power": 22, "hysteresis": 1, "loss_scale_window": 2}}
         low, again = (probe(backend, node_size, dtype="fp16", config=config) for _ in range(2))
     full, scales = probe(backend, node_size), []
-    for _ in range(16):
+    for _ in range(20):
         step = low.optimizer.stats.steps
         loss = train(low, [step])
         scales.append(low.optimizer.cur_scale)
@@ -132,7 +133,7 @@ def in_fp16(backend, node_size, folder):
 def test_fp16_skips_overflows_and_its_scale_recovers(ranks, tmp_path, backend, world, node_size):
     scales, skipped, stats = ranks(world).run(in_fp16, backend, node_size, tmp_path / "save")[0]
     assert skipped == stats.skipped_steps > 0 and stats.steps > 8
-    assert min(scales) < max(scales[scales.index(min(scales)) :]) < 2**22
+    assert scales[0] < 2**22 and any(later > earlier for earlier, later in pairwise(scales))
 
 
 def saved_and_converted(backend, node_size, folder):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fsdp_lowrank
@@ -103,6 +103,7 @@ def test_the_codec_keeps_zeros_and_never_hides_a_non_finite_number(bits, poison)
 
 
 @given(st.integers(1000, 700_000), st.lists(st.integers(0, 10**6), max_size=4), seeds)
+@example(333_541, [], 0)  # Folds with a common mean once shared their signs, and cancelled.
 def test_the_count_sketch_gives_the_norm_however_the_vector_is_cut(numel, cuts, seed):
     values, sketch = normal(seed, numel) + 1, CountSketch(numel, seed, torch.device("cpu"), torch.float32)
     sketch.add(values, 0)
