@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Collection
 from statistics import fmean, median
 from typing import Any
 
@@ -67,11 +68,11 @@ def _seconds(cluster: Cluster, name: str, steps: int) -> list[float]:
     return [fmean(ranks) for ranks in zip(*cluster.run(job.steps, name, steps))]
 
 
-def _on_links(sequences: int) -> dict[str, Any]:
+def on_links(sequences: int, names: Collection[str] = tuple(CONTESTANTS)) -> dict[str, Any]:
     preset = PRESETS[MODEL]
     with Network(2) as network, Cluster(2, 1, network, timeout=600) as cluster:
-        for name, (kind, setup) in CONTESTANTS.items():
-            parameters = cluster.run(job.start, name, kind, setup, preset, sequences)[0]
+        for name in names:
+            parameters = cluster.run(job.start, name, *CONTESTANTS[name], preset, sequences)[0]
             cluster.run(job.warm_up, name)
         # Taking turns evens out the machine's changes of pace.
         turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(6)]
@@ -82,7 +83,7 @@ def _on_links(sequences: int) -> dict[str, Any]:
             network.limit(rate)
             times[str(multiple)] = {
                 name: _seconds(cluster, name, 2 if name in OURS or "PowerSGD" in name else steps)
-                for name in CONTESTANTS
+                for name in names
                 if name != LIMIT
             }
     return {"times": times, "rates": rates}
@@ -121,7 +122,7 @@ def main() -> None:
     if not parser.parse_args().report_only:
         rank = max(matrix.rank for matrix in plan_for(describe_model(MODEL), {}, 4).matrices.values())
         sequences = -(-TOKENS_PER_RANK * rank // PRESETS[MODEL].sequence_length)
-        results = {"model": MODEL, "tokens": sequences * PRESETS[MODEL].sequence_length} | _on_links(sequences)
+        results = {"model": MODEL, "tokens": sequences * PRESETS[MODEL].sequence_length} | on_links(sequences)
         results |= {"round_trips": _round_trips(), "memory": _memory(sequences)}
         path.write_text(json.dumps(results, indent=1) + "\n")
     write_report(json.loads(path.read_text()))

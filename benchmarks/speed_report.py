@@ -9,8 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lowrank_tools import units
-from lowrank_tools.estimate import Hardware, Workload
-from lowrank_tools.shapes import describe_model
 
 from .tables import DOCS, RESULTS, markdown, publish
 
@@ -36,20 +34,6 @@ def _ratio(times: list[float], limit: float) -> str:
     return f"{fmean(times) / limit:.2f}" + (f" ± {stdev(times) / limit:.2f}" if times[1:] else "")
 
 
-def _planned(results: dict[str, Any], limit: float) -> str:
-    """`lowrank plan`'s model, told only the speed of the limit's step and the link's rate."""
-    shape, rows = describe_model(results["model"]), []
-    flops = Workload(shape, results["tokens"], 4, Hardware(2, 1, 1, 0, 1, 1, 1, 1)).pass_seconds / limit
-    for multiple, rate in results["rates"].items():
-        work = Workload(shape, results["tokens"], 4, Hardware(2, 1, rate, 0, flops, flops, 10e9, 1e12))
-        planned = dict.fromkeys(OURS, work.lowrank("zero2", {})) | {"stock HSDP": work.dense(False)}
-        errors = {
-            name: f"{e.seconds / fmean(results['times'][multiple][name]) - 1:+.0%}" for name, e in planned.items()
-        }
-        rows.append({"Link": units.rate(rate)} | errors)
-    return markdown(rows)
-
-
 def write_report(results: dict[str, Any]) -> None:
     times, rates, unshaped = results["times"], results["rates"], results["times"]["unshaped"]
     limit, needed, rows = median(unshaped[LIMIT]), steps_to_a_common_loss(("adamw", "powersgd", "lowrank")), []
@@ -69,7 +53,6 @@ def write_report(results: dict[str, Any]) -> None:
         for restart, counts in results["round_trips"].items()
     ]
     publish("round trips", markdown(trips))
-    publish("planned time", _planned(results, limit))
 
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
