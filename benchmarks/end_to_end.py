@@ -45,22 +45,25 @@ def under_zero_2(data: Path, folder: Path) -> str:
             kernel, _ = cluster.count(lowrank, ["train", *command])
             runs[name] = kernel, step_seconds, [row for row in read_metrics(folder / name).rows if "valid_loss" in row]
     target, needed = max(rows[-1]["valid_loss"] for *_, rows in runs.values()), steps_to_a_common_loss(runs)
-    return markdown(
-        [
+    traffic, times = [], []
+    for name, (kernel, step_seconds, rows) in runs.items():
+        row = {
+            "Optimizer": name,
+            "Validation loss": f"{rows[-1]['valid_loss']:.3f}",
+            "Kernel's count": units.size(kernel),
+        }
+        own = f"{rows[-1]['bytes_sent'] / kernel - 1:+.1%}" if name == "lowrank" else ""
+        traffic.append(row | {"Saving": f"{runs['adamw'][0] / kernel:.1f}×", "Own count": own})
+        seconds = crossing([[row["seconds"], row["valid_loss"]] for row in rows], target)
+        times.append(
             {
                 "Optimizer": name,
-                "Validation loss": f"{rows[-1]['valid_loss']:.3f}",
-                "Kernel's count": units.size(kernel),
-                "Saving": f"{runs['adamw'][0] / kernel:.1f}×",
-                "Own count": f"{rows[-1]['bytes_sent'] / kernel - 1:+.1%}" if name == "lowrank" else "",
-                "Time to the loss that both reach": units.duration(
-                    crossing([[r["seconds"], r["valid_loss"]] for r in rows], target)
-                ),
+                "Measured": units.duration(seconds),
                 "Predicted": units.duration(step_seconds * needed[name]),
             }
-            for name, (kernel, step_seconds, rows) in runs.items()
-        ]
-    )
+        )
+    publish("time to loss", markdown(times))
+    return markdown(traffic)
 
 
 def _launched(launcher: str, command: list[str], hostfile: Path) -> float:

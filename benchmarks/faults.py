@@ -45,7 +45,7 @@ def kill_repeatedly(text: Path, folder: Path, kills: int) -> dict[str, Any]:
     run, chance, reached, in_saves, lost = folder / "killed", random.Random(0), 0, 0, 0
 
     def saving() -> bool:
-        return not all((save / "complete").exists() for save in sorted(run.glob("checkpoints/*"))[-1:])
+        return not all((save / "complete").exists() for save in sorted(run.glob("checkpoints/step-*"))[-1:])
 
     for kill in range(kills + 1):
         with Cluster(2) as cluster:

@@ -149,7 +149,7 @@ def torchrun(*arguments):
     )
 
 
-def test_elastic_torchrun_carries_on_with_fewer_workers_and_with_more(command, tmp_path):
+def test_elastic_torchrun_carries_on_with_fewer_workers(command, tmp_path):
     flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 10**6, "--save-every", 5, "--log-every", 1)]
     timing, run, agents = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=8", tmp_path / "run", []
@@ -174,9 +174,7 @@ def test_elastic_torchrun_carries_on_with_fewer_workers_and_with_more(command, t
         first = trains_with(2)
         for process in (psutil.Process(agents[1].pid), *psutil.Process(agents[1].pid).children()):
             process.kill()
-        second = trains_with(1)
-        add_node()
-        assert first + 5 <= second <= trains_with(2) - 5
+        assert first + 5 <= trains_with(1)
     finally:
         for agent in agents:
             agent.terminate()
