@@ -143,13 +143,17 @@ def test_a_lost_peer_ends_the_others_with_a_message(command, tmp_path, fate):
 
 
 def torchrun(*arguments):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
     return subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *arguments], env=environment, start_new_session=True
     )
 
 
-def test_elastic_torchrun_carries_on_with_fewer_workers(command, tmp_path):
+def test_elastic_torchrun_carries_on_with_fewer_workers_and_with_more(command, tmp_path):
     flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 10**6, "--save-every", 5, "--log-every", 1)]
     timing, run, agents = "last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=8", tmp_path / "run", []
@@ -174,7 +178,9 @@ def test_elastic_torchrun_carries_on_with_fewer_workers(command, tmp_path):
         first = trains_with(2)
         for process in (psutil.Process(agents[1].pid), *psutil.Process(agents[1].pid).children()):
             process.kill()
-        assert first + 5 <= trains_with(1)
+        second = trains_with(1)
+        add_node()
+        assert first + 5 <= second <= trains_with(2) - 5
     finally:
         for agent in agents:
             agent.terminate()
