@@ -35,7 +35,7 @@ def decode(data: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     if bits in _FLOATS:
         return _as_floats(data, _FLOATS[bits]).to(dtype)
     scales, packed = data[..., :2], data[..., 2:]
-    codes = torch.cat([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
+    codes = torch.cat([packed, *(packed >> shift for shift in range(bits, 8, bits))], -1).bitwise_and_(2**bits - 1)
     return codes.to(dtype).sub_(_middle(bits)).mul_(_as_floats(scales, torch.bfloat16))
 
 

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .spans import ceil_div, pad_to
+
 Group = dist.ProcessGroup | None
 
 
@@ -46,6 +48,17 @@ def all_gather(part: Tensor, group: Group) -> Tensor:
     parts = part.new_empty(group.size(), *part.shape)
     dist.all_gather(list(parts), part.contiguous(), group=group)
     return parts
+
+
+def share_rows(matrices: Tensor, group: Group) -> Tensor:
+    """(b, m, r), the same on each rank -> this rank's even share of the rows, with zeros where they run out."""
+    count = ceil_div(matrices.shape[1], size(group))
+    return pad_to(matrices[:, position(group) * count :][:, :count].mT, count).mT
+
+
+def gather_rows(share: Tensor, rows: int, group: Group) -> Tensor:
+    """Undoes `share_rows`."""
+    return all_gather(share, group).transpose(0, 1).flatten(1, 2)[:, :rows].contiguous()
 
 
 def reduce_scatter(parts: Tensor, group: Group) -> Tensor:

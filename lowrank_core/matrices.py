@@ -86,15 +86,15 @@ class MatrixBatch:
             beta1 = method.shortened(beta1, min(plan.rows, plan.columns), plan.rank)
             if side is not None:
                 correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
-            self._keep_residuals(state, message.own(self) * correction, side, factor)
-        cores = message.get(self) * correction
+            self._keep_residuals(state, message.own(self).mul_(correction), side, factor)
+        cores = message.get(self).mul_(correction)
         if side is not None:
             cores = self._refresh(state, cores, side, step, clock, beta1)
         # A sketch brings gradient that has already waited in the residual, so it is applied ahead of the momentum.
         directions = method.update(
             cores, state["first_moment"], state["second_moment"], step, (beta1, beta2), group["eps"], side is not None
         )
-        lefts, rights = state["left_basis"], directions @ state["right_basis"].mT
+        lefts, rights = state["left_basis"], state["right_basis"] @ directions.mT
         if self._settings.equalize:
             lefts, rights = method.even_out(lefts, directions, rights)
         # A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has.
@@ -113,17 +113,17 @@ class MatrixBatch:
         def facing(cores: Tensor) -> Tensor:
             return cores.mT if side == RIGHT else cores
 
-        basis, seen = state[BASES[side]], clock.refreshes[side] + 1
+        moments = facing(state["first_moment"]), facing(state["second_moment"])
+        new = method.refresh(sketches, state[BASES[side]], *moments, beta1, self._node)
+        squares = method.sum_of_squares(sketches)
         if self._settings.equalize:
-            method.track_energy(state[ENERGIES[side]], sketches, seen)
+            method.track_energy(state[ENERGIES[side]], squares / self.plan.rank, clock.refreshes[side] + 1)
         waited = step - clock.refreshed_at[side] if self._settings.residual else 1
-        captured = method.captured_share(sketches, basis, waited)
+        captured = method.captured_share(squares.sum(1), new.old_core, waited)
         state["captured"].lerp_(captured[:, None], 1 / min(sum(clock.refreshes) + 1, 8))
-        state[BASES[side]], cores, first, second = method.refresh(
-            sketches, basis, facing(state["first_moment"]), facing(state["second_moment"]), beta1, self._node
-        )
-        state["first_moment"], state["second_moment"] = facing(first).contiguous(), facing(second).contiguous()
-        return facing(cores).contiguous()
+        state[BASES[side]] = new.basis
+        state["first_moment"], state["second_moment"] = facing(new.first).contiguous(), facing(new.second).contiguous()
+        return facing(new.core).contiguous()
 
     def _keep_residuals(self, state: dict[str, Tensor], sent: Tensor, side: int | None, factor: float) -> None:
         """residual += gradient - what this node sent. What was sent is rounded, so the rounding is kept too."""
@@ -146,8 +146,11 @@ class MatrixBatch:
         gradient = shard.gradient()
         for rows, span in row_blocks(shard.gradient_span, self.plan.columns):
             if gradient is not None:
-                block = (self._rows(gradient, shard, span) * scales[0][rows]).mul_(scales[1])
-                yield rows, block if residual is None else block.add_(self._rows(residual, shard, span))
+                block = self._rows(gradient, shard, span) * scales[0][rows]
+                if residual is None:
+                    yield rows, block.mul_(scales[1])
+                else:
+                    yield rows, torch.addcmul(self._rows(residual, shard, span), block, scales[1], out=block)
             elif residual is not None:
                 yield rows, self._rows(residual, shard, span)
 

@@ -4,22 +4,25 @@ A leading `b` counts matrices of one shape, which are handled together. `k` is a
 lifting are sums over rows, which is what lets a rank work on its own shard.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .collectives import Group, all_gather, position, size
-from .spans import ceil_div, pad_to
+from .collectives import Group, all_gather, gather_rows, share_rows
 
 LEFT, RIGHT = 0, 1
 """Which basis a sketch refreshes."""
 
 EQUALIZER_FLOOR = 0.1
 EQUALIZER_MEMORY = 20
+TRACE = 1e-4
+"""This much of the old basis decides the columns of the new one that a zero or rank-deficient sketch leaves open."""
 
 
 def project(rows: Tensor, left_basis: Tensor, right_basis: Tensor) -> Tensor:
     """rows (k, n), left_basis (k, r), right_basis (n, r) -> these rows' term of the core (r, r)."""
-    return left_basis.T @ rows @ right_basis
+    return torch.linalg.multi_dot([left_basis.T, rows, right_basis])
 
 
 def update(
@@ -38,15 +41,15 @@ def shortened(beta1: float, side: int, rank: int) -> float:
 
 
 def even_out(left_basis: Tensor, direction: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Rescale left_basis (b, m, r) and right = direction @ right_basis.T (b, r, n), so that all rows and all columns
-    of their product get steps of about one size, as they do in AdamW."""
-    row_energy, column_energy = (left_basis @ direction).square_().sum(2), right.square().sum(1)
-    return left_basis * equalizer(row_energy)[..., None], right * equalizer(column_energy)[:, None]
+    """Rescale left_basis (b, m, r) and, in place, right = right_basis @ direction.T (b, n, r), so that all rows and
+    all columns of the update get steps of about one size, as they do in AdamW."""
+    rows, columns = equalizer(sum_of_squares(left_basis @ direction)), equalizer(sum_of_squares(right))
+    return left_basis * rows[..., None], right.mul_(columns[..., None])
 
 
-def lift(rows: Tensor, left_basis: Tensor, direction_right: Tensor, step_size: float, decay: float) -> None:
-    """In place: rows (k, n) <- decay * rows - step_size * left_basis (k, r) @ direction_right (r, n)."""
-    rows.addmm_(left_basis, direction_right, beta=decay, alpha=-step_size)
+def lift(rows: Tensor, left: Tensor, right: Tensor, step_size: float, decay: float) -> None:
+    """In place: rows (k, n) <- decay * rows - step_size * left (k, r) @ right (n, r).T."""
+    rows.addmm_(left, right.T, beta=decay, alpha=-step_size)
 
 
 def orthonormalize(columns: Tensor) -> Tensor:
@@ -55,39 +58,58 @@ def orthonormalize(columns: Tensor) -> Tensor:
     return basis.mul_(torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0)[..., None, :])
 
 
-def cholesky_orthonormalize(columns: Tensor, group: Group = None) -> Tensor:
-    """The same basis from batched matmuls, for columns of full rank. The ranks of `group` share out the rows.
+def cholesky_qr(columns: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """The same basis from batched matmuls, and its triangle (b, r, r). Each rank of `group` has some rows (b, k, r).
 
     Squaring the condition number takes fp64. The shift keeps the factorization from failing: at worst, a dependent
     column comes out short.
     """
-    rows, step = columns.shape[1], ceil_div(columns.shape[1], size(group))
-    mine = pad_to(columns[:, position(group) * step :][:, :step].mT, step).mT.double()
-    gram = all_gather(mine.mT @ mine, group).sum(0)
+    vectors = columns.double().mT
+    gram = all_gather(vectors @ vectors.mT, group).sum(0)
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += 1e-13 * diagonal + 1e-30
-    triangle = torch.linalg.cholesky_ex(gram, upper=True).L
-    basis = torch.linalg.solve_triangular(triangle, mine, upper=True, left=False).to(columns.dtype)
-    return all_gather(basis, group).transpose(0, 1).flatten(1, 2)[:, :rows].contiguous()
+    lower = torch.linalg.cholesky_ex(gram).L
+    basis = torch.linalg.solve_triangular(lower, vectors, upper=False).mT
+    return basis.to(columns.dtype), lower.mT.to(columns.dtype)
+
+
+class Refreshed(NamedTuple):
+    basis: Tensor
+    core: Tensor
+    first: Tensor
+    second: Tensor
+    old_core: Tensor
+    """What the outgoing basis would have caught of the sketch."""
 
 
 def refresh(
     sketch: Tensor, basis: Tensor, first: Tensor, second: Tensor, beta1: float, group: Group = None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Replace the left basis; for the right one, pass transposed moments. Returns (basis, core, first, second).
+) -> Refreshed:
+    """Replace the left basis; for the right one, pass transposed moments. The ranks of `group` share out the rows.
 
     `sketch` (b, m, r) is the averaged (gradient + residual) @ right_basis. Refreshing the sides in turn is subspace
     iteration from a random start, that is, a randomized SVD spread over steps. The sketch also holds the step's core,
     so it is sent in the core's place. The new basis spans the new momentum exactly, so the change loses none of it.
     """
-    momentum = torch.baddbmm(sketch, basis, first, beta=1 - beta1, alpha=beta1)
-    # A trace of the old basis decides the columns that a zero or rank-deficient sketch leaves open.
-    largest = momentum.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(momentum.dtype).tiny)
-    new = cholesky_orthonormalize(momentum.div_(largest).add_(basis, alpha=1e-4), group)
-    overlap = new.mT @ basis
-    weights = overlap.square()
+    old = share_rows(basis, group)
+    momentum = torch.baddbmm(share_rows(sketch, group), old, first, beta=1 - beta1, alpha=beta1)
+    largest = all_gather(momentum.abs().amax((1, 2), keepdim=True), group).amax(0)
+    largest.clamp_min_(torch.finfo(momentum.dtype).tiny)
+    new, triangle = cholesky_qr(momentum.div_(largest).add_(old, alpha=TRACE), group)
+    overlap = all_gather(new.mT @ old, group).sum(0)
+    carried, weights = overlap @ first, overlap.square()
     uncovered = (1 - weights.sum(2, keepdim=True)).clamp_min_(0)
-    return new, new.mT @ sketch, overlap @ first, weights @ second + uncovered * second.mean(1, keepdim=True)
+
+    # The triangle is the momentum in the new basis, so both cores follow from it with no further pass over the rows.
+    in_old_basis = overlap.mT @ triangle
+    in_old_basis.diagonal(dim1=1, dim2=2).sub_(TRACE)
+    return Refreshed(
+        basis=gather_rows(new, basis.shape[1], group),
+        core=triangle.sub(overlap, alpha=TRACE).mul_(largest).sub_(carried, alpha=beta1).div_(1 - beta1),
+        first=carried,
+        second=weights @ second + uncovered * second.mean(1, keepdim=True),
+        old_core=in_old_basis.mul_(largest).sub_(first, alpha=beta1).div_(1 - beta1),
+    )
 
 
 def equalizer(energy: Tensor) -> Tensor:
@@ -96,16 +118,21 @@ def equalizer(energy: Tensor) -> Tensor:
     return torch.where(mean > 0, (energy / mean + EQUALIZER_FLOOR).rsqrt(), 1.0)
 
 
-def track_energy(energy: Tensor, sketch: Tensor, sketches_seen: int) -> None:
-    """In place. The rows of a sketch (b, m, r) are samples of the matrix's rows, so equalizing costs no traffic."""
-    energy.lerp_(sketch.square().mean(2) / equalizer(energy).square(), 1 / min(sketches_seen, EQUALIZER_MEMORY))
+def track_energy(energy: Tensor, sketched: Tensor, sketches_seen: int) -> None:
+    """In place. `sketched` (b, m) is the mean square of a sketch's rows, so equalizing costs no traffic."""
+    energy.lerp_(sketched / equalizer(energy).square(), 1 / min(sketches_seen, EQUALIZER_MEMORY))
 
 
-def captured_share(sketch: Tensor, basis: Tensor, steps: int) -> Tensor:
+def captured_share(total: Tensor, old_core: Tensor, steps: int) -> Tensor:
     """(b,): the share of a step's gradient, within the sketched slice, that the outgoing basis would have caught.
 
-    What lies outside the basis has been piling up in the residual for `steps` steps.
+    `total` (b,) is the sketch's sum of squares. What lies outside the basis has piled up for `steps` steps.
     """
-    inside = (basis.mT @ sketch).square().sum((1, 2))
-    outside = (sketch.square().sum((1, 2)) - inside).clamp_min_(0) / steps
+    inside = sum_of_squares(old_core).sum(1)
+    outside = (total - inside).clamp_min_(0) / steps
     return (inside / (inside + outside)).nan_to_num_(1.0)
+
+
+def sum_of_squares(rows: Tensor) -> Tensor:
+    """Over the last dimension, with no temporary."""
+    return torch.linalg.vector_norm(rows, dim=-1).square_()

@@ -131,7 +131,9 @@ def test_a_refresh_gives_an_orthonormal_basis_that_keeps_the_momentum(kind, rank
     size = {"zero": 0, "huge": 1e14, "tiny": 1e-30}.get(kind, 1)
     first = normal(seed + 2, 2, rank, rank) * size * (kind != "rank one")
     sketch = size * (sketch[..., :1] * sketch[:, :1] if kind == "rank one" else sketch)
-    new, core, carried, second = method.refresh(sketch, basis, first, first.square(), 0.9)
+    new, core, carried, second, old_core = method.refresh(sketch, basis, first, first.square(), 0.9)
+    for given_core, its_basis in ((core, new), (old_core, basis)):
+        torch.testing.assert_close(given_core, its_basis.mT @ sketch, atol=1e-3 * size + 1e-37, rtol=0)
     assert all(tensor.isfinite().all() for tensor in (new, core, carried, second)) and (second >= 0).all()
     torch.testing.assert_close(new.mT @ new, torch.eye(rank).expand(2, -1, -1), atol=0.02, rtol=0)
     torch.testing.assert_close(
