@@ -41,6 +41,10 @@ def fsdp2_device_and_dtype(group: Any) -> tuple[torch.device, torch.dtype | None
     return group.device, group.mp_policy.reduce_dtype or group.mp_policy.param_dtype
 
 
+def fsdp2_parameters(group: Any) -> list[Tensor]:
+    return [member.sharded_param for member in group.fsdp_params]
+
+
 def fsdp2_replicates(group: Any) -> bool:
     return hasattr(group.mesh_info, "replicate_process_group")
 

@@ -1,7 +1,7 @@
 """The layout of a model sharded with `fully_shard`."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from math import prod
 from typing import Any
@@ -16,7 +16,7 @@ from lowrank_core import LowRankError
 from lowrank_core.collectives import world_size
 from lowrank_core.collector import Collector
 from lowrank_core.errors import on_every_rank
-from lowrank_core.selection import Describer, distinct_parameters
+from lowrank_core.selection import Describer, Parameter, distinct_parameters
 from lowrank_core.shard import Layout, Shard, persistent_buffers
 from lowrank_core.spans import Span, even_share
 from lowrank_core.topology import from_node_size, from_sharding, spanning_warning, subgroup
@@ -39,59 +39,70 @@ def reshard(model: nn.Module) -> None:
 
 def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> Layout:
     groups = list(_torch.fsdp2_groups(model))
+    hybrid, describe = _torch.fsdp2_replicates(groups[0]), Describer(model)
     names: dict[Any, list[str]] = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
         for param, (name, *_) in names.items():
-            _check(name, param, param in trained, hybrid=_torch.fsdp2_replicates(groups[0]))
-        names = {param: aliases for param, aliases in names.items() if isinstance(param, DTensor)}
-        mesh = next(iter(names)).device_mesh
-        if any(not torch.equal(param.device_mesh.mesh, mesh.mesh) for param in names):
+            _check(name, param, param in trained, hybrid)
+        infos = {param: describe(names[param], param.shape) for param in names if isinstance(param, DTensor)}
+        mesh = next(iter(infos)).device_mesh
+        if any(not torch.equal(param.device_mesh.mesh, mesh.mesh) for param in infos):
             raise LowRankError(
                 "The model's parameters lie on several meshes. Pass every fully_shard call the same one."
             )
-    device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
-    params = [param for param in names if param in trained]
-    collector = None
-    if mesh.ndim == 2:
-        topology = from_sharding(mesh.mesh.tolist(), node_size, HYBRID_FIX)
-        alone = subgroup([[rank] for rank in range(world_size())])
-        for group in groups:
-            _torch.fsdp2_stop_at_node(group, alone)
-        # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
-        if all(param.device.type == device.type for param in params):
-            collector = Collector([p.numel() for p in params], [p.dtype for p in params], None, device)
-    else:
-        if message := spanning_warning(HYBRID_FIX):
-            warnings.warn(message, stacklevel=3)
-        topology = from_node_size(node_size)
-        collector = Collector(
-            [p.numel() for p in params], [reduce_dtype or p.dtype for p in params], topology.fast, device
-        )
+    return (_hybrid_layout if hybrid else _flat_layout)(model, groups, infos, trained, node_size)
 
-    describe, indices, shards = Describer(model), {param: index for index, param in enumerate(params)}, []
-    for param in names:
-        rows, width = even_share(len(param), mesh.shape[-1], mesh.get_coordinate()[-1]), prod(param.shape[1:])
-        span, info = Span(rows.start * width, rows.stop * width), describe(names[param], param.shape)
-        if collector is None:
-            shards.append(Shard(info, param, span, partial(_flat, param), span, partial(_reduced_gradient, param)))
-        elif mesh.ndim == 2:
-            taken = partial(collector.gradient, indices.get(param, -1))
-            shards.append(Shard(info, param, span, partial(_flat, param), span, taken))
-        else:
-            taken = partial(_taken_gradient, param, info.name, collector, indices.get(param, -1))
-            shards.append(Shard(info, param, span, partial(_flat, param), topology.share(param.numel()), taken))
-    element_size = (reduce_dtype or (params or list(names))[0].dtype).itemsize
-    layout = Layout(
-        shards, topology, device, element_size, partial(persistent_buffers, model), mesh.ndim == 2, collector
-    )
-    if collector is not None and mesh.ndim == 2:
-        for param, index in indices.items():
+
+def _hybrid_layout(
+    model: nn.Module, groups: list[Any], infos: dict[Any, Parameter], trained: Collection[Tensor], node_size: int | None
+) -> Layout:
+    """FSDP reduces each gradient inside the node, and stops there."""
+    device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
+    topology = from_sharding(next(iter(infos)).device_mesh.mesh.tolist(), node_size, HYBRID_FIX)
+    alone = subgroup([[rank] for rank in range(world_size())])
+    for group in groups:
+        _torch.fsdp2_stop_at_node(group, alone)
+    # A group's gradients come together, and the root's last, although it usually holds the head.
+    place = {param: index for index, group in enumerate(groups) for param in _torch.fsdp2_parameters(group)}
+    infos = dict(sorted(infos.items(), key=lambda item: place.get(item[0], 0)))
+    params, collector = [param for param in infos if param in trained], None
+    gradients: dict[Tensor, Callable[[], Tensor | None]] = {param: partial(_reduced_gradient, param) for param in infos}
+    # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
+    if all(param.device.type == device.type for param in params):
+        collector = Collector([p.numel() for p in params], [p.dtype for p in params], None, device)
+        for index, param in enumerate(params):
             take_gradients(param, collector, index, _torch.local_shard)
-    elif collector is not None:
-        _take_before_reduce_scatter(model, indices, collector)
-        for group in groups if topology.nodes > 1 else ():
-            _torch.fsdp2_on_gather(group, layout.count_gather)
+            gradients[param] = partial(collector.gradient, index)
+    shards = [Shard(info, p, _span(p), partial(_flat, p), _span(p), gradients[p]) for p, info in infos.items()]
+    element_size = (reduce_dtype or (params or list(infos))[0].dtype).itemsize
+    return Layout(shards, topology, device, element_size, partial(persistent_buffers, model), True, collector)
+
+
+def _flat_layout(
+    model: nn.Module, groups: list[Any], infos: dict[Any, Parameter], trained: Collection[Tensor], node_size: int | None
+) -> Layout:
+    """FSDP would reduce over all ranks, so the gradients are taken before it can."""
+    if message := spanning_warning(HYBRID_FIX):
+        warnings.warn(message, stacklevel=4)
+    (device, reduce_dtype), topology = _torch.fsdp2_device_and_dtype(groups[0]), from_node_size(node_size)
+    params = [param for param in infos if param in trained]
+    collector = Collector([p.numel() for p in params], [reduce_dtype or p.dtype for p in params], topology.fast, device)
+    indices, shards = {param: index for index, param in enumerate(params)}, []
+    for param, info in infos.items():
+        taken = partial(_taken_gradient, param, info.name, collector, indices.get(param, -1))
+        shards.append(Shard(info, param, _span(param), partial(_flat, param), topology.share(param.numel()), taken))
+    element_size = (reduce_dtype or (params or list(infos))[0].dtype).itemsize
+    layout = Layout(shards, topology, device, element_size, partial(persistent_buffers, model), False, collector)
+    _take_before_reduce_scatter(model, indices, collector)
+    for group in groups if topology.nodes > 1 else ():
+        _torch.fsdp2_on_gather(group, layout.count_gather)
     return layout
+
+
+def _span(param: Any) -> Span:
+    mesh, width = param.device_mesh, prod(param.shape[1:])
+    rows = even_share(len(param), mesh.shape[-1], mesh.get_coordinate()[-1])
+    return Span(rows.start * width, rows.stop * width)
 
 
 def _check(name: str, param: Any, trained: bool, hybrid: bool) -> None:

@@ -20,7 +20,7 @@ from .settings import Settings
 from .shard import Layout, Shard
 from .spans import BLOCK_ELEMENTS
 from .stats import Stats
-from .wire import sent_per_byte
+from .wire import Message, sent_per_byte
 
 ADAPT_EVERY = 16
 BATCH_ELEMENTS = 1 << 24
@@ -103,7 +103,9 @@ class Engine:
         factor = clip / loss_scale
         for batch, clock in zip(self.matrices, self.schedule.clocks):
             group, side = groups[self._group_index[batch.shards[0].param]], request.sides[batch]
-            batch.apply(averages.cores[batch], side, factor, factor / request.factor, step, clock, group)
+            mean = averages.read(batch, Message.get)
+            sent = averages.read(batch, Message.own) if self.settings.residual else None
+            batch.apply(mean, sent, side, factor, factor / request.factor, step, clock, group)
             stats.refreshes += 0 if side is None else len(batch.shards)
         for dense in self.dense:
             gradients = rest.get(dense) * (factor / request.factor)

@@ -5,21 +5,32 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .collectives import world_rank
 from .dense import DenseBatch
 from .grad_norm import CountSketch
 from .matrices import MatrixBatch
+from .parcels import cut
 from .plan import Plan
 from .shard import Layout, Shard
-from .spans import BLOCK_ELEMENTS
+from .spans import Span, block_elements
 from .wire import Message
 
-PARCELS = 4
-PARCEL_BYTES = 1 << 18
-"""A step's message is cut into at most PARCELS, of about this size or more."""
+
+class Run(NamedTuple):
+    """Neighbours in a batch that travel in one parcel."""
+
+    batch: MatrixBatch
+    members: Span
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self.batch.shards[self.members.start : self.members.stop]
 
 
 @dataclass
@@ -42,7 +53,12 @@ class Averages:
     """Of the averaged gradient as backward made it, with any loss scale."""
     messages: list[Message] = field(default_factory=list)
     """The last also holds the dense gradients."""
-    cores: dict[MatrixBatch, Message] = field(default_factory=dict)
+    carriers: dict[MatrixBatch, dict[Run, Message]] = field(default_factory=dict)
+
+    def read(self, batch: MatrixBatch, how: Callable[[Message, Run], Tensor]) -> Tensor:
+        """The batch's cores or sketches, by `Message.get` or `Message.own`. Collective in the node."""
+        parts = [how(self.carriers[batch][run], run) for run in sorted(self.carriers[batch])]
+        return torch.cat(parts) if parts[1:] else parts[0]
 
 
 class Exchange:
@@ -62,8 +78,8 @@ class Exchange:
         seed: int,
     ) -> None:
         self._layout, self._plan, self._matrices, self._dense, self._request = layout, plan, matrices, dense, request
-        self._parcels = _parcels(matrices, layout)
-        self._parcel_of = {s: i for i, parcel in enumerate(self._parcels) for batch in parcel for s in batch.shards}
+        self._parcels = _runs(matrices, layout, plan)
+        self._parcel_of = {s: i for i, parcel in enumerate(self._parcels) for run in parcel for s in run.shards}
         numel = sum(shard.info.numel for shard in self._parcel_of)
         self._sketch = CountSketch(numel, seed, layout.device, layout.dtype)
         self._arrivals: Counter[Shard] = Counter()
@@ -83,7 +99,7 @@ class Exchange:
         self._arrivals[shard] += 1
         self._stale |= self._parcel_of[shard] < self._gone
         while self._expected and not self._finishing and self._gone < len(self._parcels) - 1:
-            waited_for = (shard for batch in self._parcels[self._gone] for shard in batch.shards)
+            waited_for = (shard for run in self._parcels[self._gone] for shard in run.shards)
             if any(self._arrivals[shard] < self._expected[shard] for shard in waited_for):
                 break
             self._send_next()
@@ -133,9 +149,11 @@ class Exchange:
         averages = self._averages = self._averages or Averages(self._request())
         message, request = self.message(), averages.request
         with torch.autocast(self._layout.device.type, enabled=False):
-            for batch in self._parcels[self._gone]:
-                batch.project(message, request.sides[batch], request.factor)
-                averages.cores[batch] = message
+            for run in self._parcels[self._gone]:
+                side = request.sides[run.batch]
+                shares = run.batch.project(run.members, side, request.factor)
+                message.put(run, shares, run.batch.plan.bits, "cores" if side is None else "refresh")
+                averages.carriers.setdefault(run.batch, {})[run] = message
             averages.messages.append(message)
             if self._gone == len(self._parcels):
                 self._put_rest(message, request)
@@ -148,7 +166,7 @@ class Exchange:
             message.put(dense, dense.gradients().mul_(request.factor), self._plan.dense_bits, "dense")
         for shard in (shard for batch in self._matrices for shard in batch.shards):
             gradient, offset = shard.gradient(), start + shard.gradient_span.start
-            for part in () if gradient is None else gradient.split(BLOCK_ELEMENTS):
+            for part in () if gradient is None else gradient.split(block_elements(layout.device)):
                 self._sketch.add(part.to(layout.device, layout.dtype), offset)
                 offset += len(part)
             start += shard.info.numel
@@ -162,17 +180,18 @@ class Exchange:
             message.put("captured", captured * (layout.topology.local_rank == 0), 16, "control")
 
 
-def _parcels(matrices: Sequence[MatrixBatch], layout: Layout) -> list[list[MatrixBatch]]:
-    """The batches in the order that backward usually completes them, cut into runs of about equal bytes."""
-    place = {shard: index for index, shard in enumerate(layout.shards)}
-    sizes = {batch: batch.plan.average_bytes * len(batch.shards) for batch in matrices}
-    total, filled = sum(sizes.values()), 0.0
-    count = min(PARCELS, max(1, int(total // PARCEL_BYTES))) if layout.topology.nodes > 1 else 1
-    parcels: list[list[MatrixBatch]] = [[] for _ in range(count)]
-    for batch in sorted(matrices, key=lambda batch: -min(map(place.__getitem__, batch.shards))):
-        parcels[int((filled + sizes[batch] / 2) / total * count)].append(batch)
-        filled += sizes[batch]
-    return [parcel for parcel in parcels if parcel] or [[]]
+def _runs(batches: Sequence[MatrixBatch], layout: Layout, plan: Plan) -> list[list[Run]]:
+    """What each parcel holds. A batch spans layers, so it may be spread over several."""
+    infos = [shard.info for shard in layout.shards]
+    pieces = [parcel.matrices for parcel in cut(infos, plan)] if layout.topology.nodes > 1 else [list(plan.matrices)]
+    parcel_of = {name: index for index, names in enumerate(pieces) for name in names}
+    runs: list[list[Run]] = [[] for _ in pieces]
+    for batch in batches:
+        members = Span(0, 0)
+        for index, alike in groupby(parcel_of[shard.info.name] for shard in batch.shards):
+            members = Span(members.stop, members.stop + len(list(alike)))
+            runs[index].append(Run(batch, members))
+    return runs
 
 
 @contextmanager

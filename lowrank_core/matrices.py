@@ -16,7 +16,6 @@ from .schedule import Clock
 from .settings import Settings
 from .shard import Layout, Shard
 from .spans import Span, row_blocks, widen
-from .wire import Message
 
 BASES = ("left_basis", "right_basis")
 ENERGIES = ("row_energy", "column_energy")
@@ -48,14 +47,15 @@ class MatrixBatch:
             for shard in shards
         ]
 
-    def project(self, message: Message, side: int | None, factor: float) -> None:
-        """Put this step's cores, or the sketches for `side`, in the message. Changes no state."""
-        state = self.state.gather(*BASES, *ENERGIES)
+    def project(self, members: Span, side: int | None, factor: float) -> Tensor:
+        """This rank's terms of these matrices' cores, or of their sketches for `side`. Changes no state."""
+        state = self.state.gather(*BASES, *ENERGIES, members=members)
         lefts, rights = state["left_basis"], state["right_basis"]
         length = self.plan.rank if side is None else (self.plan.rows, self.plan.columns)[side]
-        shares = self._like.new_zeros(len(self.shards), length, self.plan.rank)
-        for index, scales in enumerate(self._equalizers(state, factor)):
-            share, left, right = shares[index], lefts[index], rights[index]
+        shares = self._like.new_zeros(members.length, length, self.plan.rank)
+        for index, scales, share, left, right in zip(
+            range(*members), self._equalizers(state, factor), shares, lefts, rights
+        ):
             # Between refreshes the residual has nothing inside the bases, so a core needs only the gradient.
             for rows, block in self.blocks(index, scales, with_residual=side is not None):
                 if side is None:
@@ -64,11 +64,12 @@ class MatrixBatch:
                     torch.mm(block, right, out=share[rows])
                 else:
                     share.addmm_(block.T, left[rows])
-        message.put(self, shares, self.plan.bits, "cores" if side is None else "refresh")
+        return shares
 
     def apply(
         self,
-        message: Message,
+        mean: Tensor,
+        sent: Tensor | None,
         side: int | None,
         factor: float,
         correction: float,
@@ -76,18 +77,19 @@ class MatrixBatch:
         clock: Clock,
         group: Mapping[str, Any],
     ) -> None:
-        """Given the exchanged message: write the residuals, refresh, update the moments and lift.
+        """Write the residuals, refresh, update the moments and lift.
 
+        `mean` is over all nodes, and `sent`, which only residuals need, is this node's term of it. Both are used up.
         `factor` is what the gradient should have been multiplied by, and `correction` its ratio to the forecast.
         """
         state = self.state.gather()
         plan, lr, (beta1, beta2) = self.plan, float(group["lr"]), group["betas"]
-        if self._settings.residual:
+        if sent is not None:
             beta1 = method.shortened(beta1, min(plan.rows, plan.columns), plan.rank)
             if side is not None:
                 correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
-            self._keep_residuals(state, message.own(self).mul_(correction), side, factor)
-        cores = message.get(self).mul_(correction)
+            self._keep_residuals(state, sent.mul_(correction), side, factor)
+        cores = mean.mul_(correction)
         if side is not None:
             cores = self._refresh(state, cores, side, step, clock, beta1)
         # A sketch brings gradient that has already waited in the residual, so it is applied ahead of the momentum.
@@ -100,7 +102,7 @@ class MatrixBatch:
         # A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has.
         step_size = lr * plan.scale * (1 if plan.published else (plan.rows * plan.columns) ** 0.5 / plan.rank)
         for shard, left, right in zip(self.shards, lefts, rights):
-            for rows, span in row_blocks(shard.weight_span, plan.columns):
+            for rows, span in row_blocks(shard.weight_span, plan.columns, self._like.device):
                 master = shard.master(span, self._like.device)
                 with self._as_rows(master, span) as block:
                     method.lift(block, left[rows], right, step_size, 1 - lr * group["weight_decay"])
@@ -134,7 +136,7 @@ class MatrixBatch:
         ):
             assert residual is not None
             gradient = shard.gradient()
-            for rows, span in row_blocks(shard.gradient_span, self.plan.columns):
+            for rows, span in row_blocks(shard.gradient_span, self.plan.columns, self._like.device):
                 with self._as_rows(span.within(shard.gradient_span).of(residual), span) as block:
                     if gradient is not None:
                         block.addcmul_(self._rows(gradient, shard, span) * scales[0][rows], scales[1])
@@ -144,7 +146,7 @@ class MatrixBatch:
         """This rank's rows of the equalized gradient, plus the residual if asked, a run of rows at a time."""
         shard, residual = self.shards[index], self.residuals[index] if with_residual else None
         gradient = shard.gradient()
-        for rows, span in row_blocks(shard.gradient_span, self.plan.columns):
+        for rows, span in row_blocks(shard.gradient_span, self.plan.columns, self._like.device):
             if gradient is not None:
                 block = self._rows(gradient, shard, span) * scales[0][rows]
                 if residual is None:

@@ -29,13 +29,14 @@ class NodeState:
     def held(self) -> list[Tensor]:
         return list(self._held.values())
 
-    def gather(self, *names: str) -> dict[str, Tensor]:
-        """The whole of these fields, or of all. Collective in the node."""
+    def gather(self, *names: str, members: Span | None = None) -> dict[str, Tensor]:
+        """The whole of these fields, or of all, for these parameters or for all. Collective in the node."""
         names = names or tuple(self._shapes)
+        held = {name: members.of(self._held[name]) if members else self._held[name] for name in names}
         if self._group is None:
-            return {name: self._held[name].unflatten(1, self._shapes[name]) for name in names}
+            return {name: held[name].unflatten(1, self._shapes[name]) for name in names}
         widths = [ceil_div(prod(self._shapes[name]), self._group.size()) for name in names]
-        mine = torch.cat([pad_to(self._held[name], width) for name, width in zip(names, widths)], 1)
+        mine = torch.cat([pad_to(held[name], width) for name, width in zip(names, widths)], 1)
         return {
             name: parts.transpose(0, 1).flatten(1)[:, : prod(self._shapes[name])].unflatten(1, self._shapes[name])
             for name, parts in zip(names, all_gather(mine, self._group).split(widths, 2))

@@ -60,7 +60,7 @@ class Layout:
     """How a back end has spread a model over the ranks."""
 
     shards: list[Shard]
-    """Every parameter, frozen ones too."""
+    """Every parameter, frozen ones too. Backward usually completes them from the last to the first."""
     topology: Topology
     device: torch.device
     """Where the step is computed."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -58,10 +59,15 @@ def widen(flat: Tensor, span: Span, outer: Span) -> Tensor:
 BLOCK_ELEMENTS = 1 << 21
 
 
-def row_blocks(span: Span, width: int) -> Iterator[tuple[slice, Span]]:
+def block_elements(device: torch.device) -> int:
+    """The size of a dense temporary. An accelerator pays for each kernel's launch, so it gets fewer and larger ones."""
+    return BLOCK_ELEMENTS * (1 if device.type == "cpu" else 8)
+
+
+def row_blocks(span: Span, width: int, device: torch.device) -> Iterator[tuple[slice, Span]]:
     """Cut a span into runs of rows, to bound temporaries. Yields the rows, and the part of the span that is in them."""
     rows = span.whole_rows(width)
-    step = max(1, BLOCK_ELEMENTS // width) * width
+    step = max(1, block_elements(device) // width) * width
     for start in range(rows.start, rows.stop, step):
         block = Span(start, min(start + step, rows.stop))
         yield slice(block.start // width, block.stop // width), block.overlap(span)

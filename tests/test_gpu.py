@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.cluster import Cluster
-from lowrank_core import exchange
+from lowrank_core import parcels
 from lowrank_tools.backends import BACKENDS, Setup, has_deepspeed
 from lowrank_tools.probe import TOLERANCE, distance_from_reference
 from tests.layouts import everything, identical, probe, train
@@ -23,7 +23,7 @@ def gpus():
 
 def overlapped(setup, side_stream):
     with (
-        mock.patch.object(exchange, "PARCEL_BYTES", 100),
+        mock.patch.object(parcels, "PARCEL_BYTES", 100),
         torch.cuda.stream(torch.cuda.Stream() if side_stream else None),
     ):
         return distance_from_reference(setup)

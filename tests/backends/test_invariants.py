@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core import exchange
+from lowrank_core import parcels
 from lowrank_core.matrices import BASES
 from lowrank_tools.backends import Setup
 from lowrank_tools.probe import TOLERANCE, Follower, Probe, batch, distance_from_reference, train_step
@@ -26,7 +26,7 @@ def test_follows_the_reference(ranks, backend, world, node_size):
 def in_parcels(setup, recompute):
     model = Probe()
     model.recompute = recompute
-    with mock.patch.object(exchange, "PARCEL_BYTES", 100):
+    with mock.patch.object(parcels, "PARCEL_BYTES", 100):
         return distance_from_reference(setup, model)
 
 
@@ -128,7 +128,7 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
         return record
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(exchange, "PARCEL_BYTES", 100))
+        stack.enter_context(mock.patch.object(parcels, "PARCEL_BYTES", 100))
         trainee = probe(backend, node_size, Branching())
         follower = Follower(Branching(), trainee.optimizer)
         for name in ("all_to_all_single", "all_gather", "all_reduce"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core import exchange
+from lowrank_core import parcels
 from lowrank_core.topology import from_node_size
 from lowrank_core.wire import Message
 from lowrank_tools.probe import Probe, batch
@@ -36,7 +36,7 @@ def test_all_get_the_same_mean_and_no_rounding_goes_unaccounted(ranks, world, no
 
 def with_changing_accumulation(backend, node_size, early):
     """Step 3 has more micro-batches than any before it, and a pass before step 5 is thrown away."""
-    with mock.patch.object(exchange, "PARCEL_BYTES", 50):
+    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee, begun = probe(backend, node_size, wire_bits=None), []
     optimizer = trainee.optimizer
     if not early:
@@ -59,7 +59,7 @@ def test_cores_leave_during_backward_and_the_result_is_the_same(ranks, backend, 
 
 
 def collectives_between_nodes(layers):
-    with mock.patch.object(exchange, "PARCEL_BYTES", 50):
+    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee = probe("ddp", model=Probe(layers=layers), max_grad_norm=0.01)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as calls:
         train(trainee, range(4))
@@ -69,7 +69,7 @@ def collectives_between_nodes(layers):
 @pytest.mark.parametrize(("world", "hops"), [(2, 1), (3, 2)])
 def test_collectives_do_not_grow_with_the_matrices(ranks, world, hops):
     assert [ranks(world).run(collectives_between_nodes, layers)[0] for layers in (4, 16)] == [
-        hops * exchange.PARCELS
+        hops * parcels.PARCELS
     ] * 2
 
 
