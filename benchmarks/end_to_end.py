@@ -40,7 +40,7 @@ def under_zero_2(data: Path, folder: Path) -> str:
             cluster.run(
                 job.start, name, job.Job, Setup("zero2", {"max_grad_norm": 1.0}, name == "adamw"), PRESETS[MODEL], 8
             )
-            step_seconds = fmean(cluster.run(job.steps, name, 32)[0][2:])
+            step_seconds = fmean(step.seconds for step in cluster.run(job.steps, name, 32)[0][2:])
             command = _train(data, folder / name, f"--optimizer {name} --steps 600 --eval-every 60 --save-every 0")
             kernel, _ = cluster.count(lowrank, ["train", *command])
             runs[name] = kernel, step_seconds, [row for row in read_metrics(folder / name).rows if "valid_loss" in row]

@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,15 @@ import torch.distributed as dist
 from lowrank_tools import models
 from lowrank_tools.backends import Setup, prepare
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+"""glibc's `mallopt` parameters."""
 _jobs: dict[str, "Job"] = {}
+
+
+class Step(NamedTuple):
+    seconds: float
+    busy: float
+    """Processor time, of all threads."""
 
 
 class Job:
@@ -28,11 +38,11 @@ class Job:
         windows = torch.randint(self._vocabulary, (self.sequences, self._length), generator=self._generator)
         self.trainee.backward(lambda model: models.next_token_loss(model, windows))
 
-    def step(self) -> float:
-        began = time.perf_counter()
+    def step(self) -> Step:
+        began, worked = time.perf_counter(), time.process_time()
         self.backward()
         self.trainee.step()
-        return time.perf_counter() - began
+        return Step(time.perf_counter() - began, time.process_time() - worked)
 
 
 def start(name: str, kind: type[Job], *args: Any) -> int:
@@ -40,17 +50,49 @@ def start(name: str, kind: type[Job], *args: Any) -> int:
     return _jobs[name].parameters
 
 
-def steps(name: str, count: int) -> list[float]:
-    """Each step's seconds."""
+def steps(name: str, count: int) -> list[Step]:
     return [_jobs[name].step() for _ in range(count)]
 
 
-def warm_up(name: str) -> None:
-    """The first steps, in which frameworks set themselves up, on one sequence to save time."""
-    job = _jobs[name]
-    sequences, job.sequences = job.sequences, 1
-    steps(name, 3)
-    job.sequences = sequences
+def side_by_side(name: str, base: str, count: int) -> list[float]:
+    """For each step, the processor time of a job over that of a job that does not communicate.
+
+    Both step at once on one core, so that the machine's changes of pace reach them alike.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+
+    def step_base() -> float:
+        began = time.thread_time()
+        _jobs[base].step()
+        return time.thread_time() - began
+
+    def step_both() -> float:
+        began, other = time.process_time(), pool.submit(step_base)
+        _jobs[name].step()
+        alone = other.result()
+        return (time.process_time() - began - alone) / alone
+
+    os.sched_setaffinity(0, [cores[dist.get_rank() % len(cores)]])
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        ratios = [step_both() for _ in range(1 + count)]
+    os.sched_setaffinity(0, cores)
+    return ratios[1:]
+
+
+def resize(name: str, sequences: int) -> None:
+    _jobs[name].sequences = sequences
+
+
+def largest_rank(name: str) -> int:
+    return max(matrix.rank for matrix in _jobs[name].trainee.optimizer.engine.plan.matrices.values())
+
+
+def reserve_memory(size: int) -> None:
+    """Page in a heap and keep it, as a GPU's allocator does. Page faults would pad the compute, and hide overheads."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    torch.ones(size, dtype=torch.uint8)
 
 
 def own_bytes(name: str) -> dict[str, float]:
@@ -65,7 +107,7 @@ def resident(field: str) -> int:
 def peak_memory(kind: type[Job], *args: Any) -> int:
     """How far this rank's resident memory rises, at most, in the third step of a new job. For a fresh process."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once.
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # A freed tensor goes back to the system at once.
     kind(args[0], models.PRESETS["micro"], 1).step()  # Pages in the libraries' code.
     before, job = resident("VmRSS"), kind(*args)
     sequences, job.sequences = job.sequences, 1

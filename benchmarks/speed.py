@@ -2,130 +2,116 @@
 
 import argparse
 import json
+import os
 from collections.abc import Collection
-from statistics import fmean, median
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-import torch
-from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
-from torch.nn.parallel import DistributedDataParallel
-
-from lowrank_tools.backends import Setup
-from lowrank_tools.estimate import plan_for
-from lowrank_tools.models import PRESETS
-from lowrank_tools.shapes import describe_model
+from lowrank_tools.models import PRESETS, Preset
 
 from . import job
 from .cluster import Cluster
+from .contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD
 from .network import Network
-from .speed_report import LIMIT, OURS, write_report
-from .tables import RESULTS
+from .speed_report import RESULTS_FILE, ROUND_TRIP_MS, write_report
 
-MODEL, ROUND_TRIP_MS = "10m", 60
-TOKENS_PER_RANK = 32
-STEPS = {0.1: 2, 1: 1, 10: 1}
-"""A dense all-reduce's time as a multiple of the compute, and the steps of a dense contestant that are timed there."""
-
-
-class NoCommunication(job.Job):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.trainee.model.register_comm_hook(None, debugging_hooks.noop_hook)
-        self.trainee.model.require_backward_grad_sync = False
-
-
-class SixteenBits(job.Job):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.trainee.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+MODEL, TOKENS_PER_RANK = "10m", 32
+HEAP = 6 << 30
+CYCLE = 6
+"""Steps in which every basis is refreshed a whole number of times."""
+STEPS = {0.1: (CYCLE, 2 * CYCLE), 1: (4, 2 * CYCLE), 10: (2, 2 * CYCLE)}
+"""By a dense all-reduce's time over the compute: the steps that are timed of a dense contestant, and of the others."""
+FAST_LINK_CASES = [
+    ("`10m`", PRESETS[MODEL], TOKENS_PER_RANK),
+    ("`10m`", PRESETS[MODEL], 2 * TOKENS_PER_RANK),
+    ("a 24th of `350m`", replace(PRESETS["350m"], layers=1, vocabulary=32000 // 24), TOKENS_PER_RANK),
+]
 
 
-class PowerSGD(job.Job):
-    """At the rank that saves as much as lowrank does. On Gloo the hook works only with a single bucket."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.trainee.model = DistributedDataParallel(self.trainee.model.module, bucket_cap_mb=4096, init_sync=False)
-        shapes = [param.shape for param in self.trainee.model.parameters() if param.ndim == 2]
-        rank = max(1, sum(map(torch.Size.numel, shapes)) // (30 * sum(map(sum, shapes))))
-        state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
-        self.trainee.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-
-
-CLIP = {"max_grad_norm": 1.0}
-CONTESTANTS: dict[str, tuple[type[job.Job], Setup]] = {
-    LIMIT: (NoCommunication, Setup("ddp", CLIP, dense=True)),
-    OURS[0]: (job.Job, Setup("zero2", CLIP)),
-    OURS[1]: (job.Job, Setup("fsdp2", CLIP, replicate=True)),
-    "DDP, PowerSGD": (PowerSGD, Setup("ddp", CLIP, dense=True)),
-    "DDP, 16-bit hook": (SixteenBits, Setup("ddp", CLIP, dense=True)),
-    "stock HSDP": (job.Job, Setup("fsdp2", CLIP, dense=True, replicate=True)),
-    "stock ZeRO-2": (job.Job, Setup("zero2", CLIP, dense=True)),
-}
+def _start(cluster: Cluster, names: Collection[str], preset: Preset, tokens_per_rank: int) -> dict[str, int]:
+    cluster.run(job.reserve_memory, HEAP)
+    for name in names:
+        parameters = cluster.run(job.start, name, *CONTESTANTS[name], preset, 1)[0]
+        cluster.run(job.steps, name, 3)  # Frameworks set themselves up in these.
+    rank = cluster.run(job.largest_rank, OURS[0])[0]
+    sequences = -(-tokens_per_rank * rank // preset.sequence_length)
+    for name in names:
+        cluster.run(job.resize, name, sequences)
+        cluster.run(job.steps, name, 1)
+    return {"parameters": parameters, "rank": rank, "tokens": sequences * preset.sequence_length}
 
 
-def _seconds(cluster: Cluster, name: str, steps: int) -> list[float]:
-    return [fmean(ranks) for ranks in zip(*cluster.run(job.steps, name, steps))]
+def _in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.Step]]:
+    """Each step, on its slowest rank. Taking turns evens out the machine's changes of pace."""
+    steps: dict[str, list[job.Step]] = {name: [] for name in counts}
+    for turn in range(max(counts.values())):
+        for name in (name for name, count in counts.items() if turn < count):
+            ranks = [step for (step,) in cluster.run(job.steps, name, 1)]
+            steps[name].append(job.Step(*map(max, zip(*ranks))))
+    return steps
 
 
-def on_links(sequences: int, names: Collection[str] = tuple(CONTESTANTS)) -> dict[str, Any]:
-    preset = PRESETS[MODEL]
+def on_links() -> dict[str, Any]:
     with Network(2) as network, Cluster(2, 1, network, timeout=600) as cluster:
-        for name in names:
-            parameters = cluster.run(job.start, name, *CONTESTANTS[name], preset, sequences)[0]
-            cluster.run(job.warm_up, name)
-        # Taking turns evens out the machine's changes of pace.
-        turns = [{name: _seconds(cluster, name, 1)[0] for name in (LIMIT, *OURS)} for _ in range(6)]
-        times = {"unshaped": {name: [turn[name] for turn in turns] for name in turns[0]}}
-        compute, rates = median(times["unshaped"][LIMIT]), {}
-        for multiple, steps in STEPS.items():
-            rates[str(multiple)] = rate = 4 * parameters / (multiple * compute)
-            network.limit(rate)
-            times[str(multiple)] = {
-                name: _seconds(cluster, name, 2 if name in OURS or "PowerSGD" in name else steps)
-                for name in names
-                if name != LIMIT
-            }
-    return {"times": times, "rates": rates}
+        facts = _start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS_PER_RANK)
+        compute, links = fmean(step.seconds for step in _in_turns(cluster, {LIMIT: CYCLE})[LIMIT]), {}
+        for multiple, (dense, compressed) in STEPS.items():
+            network.limit(rate := 4 * facts["parameters"] / (multiple * compute))
+            counts = dict.fromkeys(CONTESTANTS, dense) | dict.fromkeys((LIMIT, *OURS, POWER_SGD), compressed)
+            links[str(multiple)] = {"rate": rate, "steps": _in_turns(cluster, counts)}
+    return {"model": MODEL, **facts, "links": links}
 
 
-def _round_trips() -> dict[str, dict[str, float]]:
-    """What a delay adds, with steps short enough for it to stand out. The base goes through the same slow relay."""
-    seconds = {}
-    for delay in (0.01, ROUND_TRIP_MS):
+def on_a_fast_link() -> list[dict[str, Any]]:
+    cases = []
+    for model, preset, tokens_per_rank in FAST_LINK_CASES:
+        with Network(2) as network, Cluster(2, 1, network) as cluster:
+            facts = _start(cluster, (LIMIT, *OURS), preset, tokens_per_rank)
+            cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
+            counts = {LIMIT: CYCLE // 2} | dict.fromkeys(OURS, CYCLE)
+            work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
+            steps = _in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))
+            cases.append({"model": model, **facts, "work": work, "steps": steps})
+    return cases
+
+
+def with_delay() -> dict[str, dict[str, list[job.Step]]]:
+    """By the value of tcp_slow_start_after_idle. The base has no delay, but goes through the same slow relay."""
+    cases = {}
+    for delay, restarts in ((0.01, {"base": 0}), (ROUND_TRIP_MS, {"0": 0, "1": 1})):
         with Network(2, delay) as network, Cluster(2, 1, network) as cluster:
-            for name in OURS:
-                cluster.run(job.start, name, *CONTESTANTS[name], PRESETS[MODEL], 2)
-                for restart in (0, 1):
-                    network.restart_idle_connections(restart)
-                    seconds[name, restart, delay] = fmean(_seconds(cluster, name, 6 if restart else 12)[-6:])
-    return {
-        str(restart): {
-            name: (seconds[name, restart, delay] - seconds[name, restart, 0.01]) * 1000 / delay for name in OURS
-        }
-        for restart in (1, 0)
-    }
+            network.restart_idle_connections(0)
+            _start(cluster, OURS, PRESETS[MODEL], TOKENS_PER_RANK)
+            for case, restart in restarts.items():
+                network.restart_idle_connections(restart)
+                cases[case] = _in_turns(cluster, dict.fromkeys(OURS, 2 * CYCLE))
+    return cases
 
 
-def _memory(sequences: int) -> dict[str, list[int]]:
-    peaks = {}
+def peak_memory(tokens: int) -> dict[str, list[int]]:
+    peaks, preset = {}, PRESETS[MODEL]
     for name, (kind, setup) in CONTESTANTS.items():
         with Cluster(2) as cluster:
-            peaks[name] = cluster.run(job.peak_memory, kind, setup, PRESETS[MODEL], sequences)
+            peaks[name] = cluster.run(job.peak_memory, kind, setup, preset, tokens // preset.sequence_length)
     return peaks
 
 
 def main() -> None:
+    os.environ["MALLOC_ARENA_MAX"] = "1"  # All threads of a rank use the reserved heap.
+    results = json.loads(RESULTS_FILE.read_text()) if RESULTS_FILE.exists() else {}
+    parts = {
+        "shaped": on_links,
+        "unshaped": on_a_fast_link,
+        "delayed": with_delay,
+        "memory": lambda: peak_memory(results["shaped"]["tokens"]),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--report-only", action="store_true", help="redraw from the stored results")
-    path = RESULTS / "speed.json"
-    if not parser.parse_args().report_only:
-        rank = max(matrix.rank for matrix in plan_for(describe_model(MODEL), {}, 4).matrices.values())
-        sequences = -(-TOKENS_PER_RANK * rank // PRESETS[MODEL].sequence_length)
-        results = {"model": MODEL, "tokens": sequences * PRESETS[MODEL].sequence_length} | on_links(sequences)
-        results |= {"round_trips": _round_trips(), "memory": _memory(sequences)}
-        path.write_text(json.dumps(results, indent=1) + "\n")
-    write_report(json.loads(path.read_text()))
+    parser.add_argument("--only", nargs="*", choices=parts, default=parts, help="the rest comes from stored results")
+    for part in parser.parse_args().only:
+        results[part] = parts[part]()
+        RESULTS_FILE.write_text(json.dumps(results) + "\n")
+    write_report(results)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 
 from lowrank_tools import units
 
+from .contestants import LIMIT, OURS
 from .tables import DOCS, RESULTS, markdown, publish
 
-LIMIT, OURS = "no communication", ("lowrank, DeepSpeed", "lowrank, FSDP2")
+RESULTS_FILE = RESULTS / "speed.json"
+ROUND_TRIP_MS = 60
 
 
 def steps_to_a_common_loss(contestants: Iterable[str]) -> dict[str, float]:

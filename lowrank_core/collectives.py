@@ -1,7 +1,7 @@
 """Collectives that behave alike on Gloo and NCCL, and that do nothing in a group of one (`None`)."""
 
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -71,6 +71,40 @@ def reduce_scatter(parts: Tensor, group: Group) -> Tensor:
     received = torch.empty_like(parts)
     dist.all_to_all_single(received, parts.contiguous(), group=group)
     return received.sum(0)
+
+
+class Trade:
+    """An all-to-all that runs in the background: row k of `outgoing` is for rank k. In a pair, a lone row is for the
+    other rank.
+
+    Gloo sends only once the peer has said that it is ready, and its own all-to-all says so after sending. On a slow
+    link that word waits behind the data, and the two directions take turns. So on CPU the receives are posted first.
+    """
+
+    POINT_TO_POINT = ("cpu",)
+    _unfinished: ClassVar[set["Trade"]] = set()
+    """Gloo's connection stalls if the tensors of a transfer are freed."""
+
+    def __init__(self, outgoing: Tensor, group: dist.ProcessGroup) -> None:
+        me, ranks, lone = group.rank(), group.size(), len(outgoing) < group.size()
+        self._incoming = incoming = torch.empty_like(outgoing)
+        if outgoing.device.type not in self.POINT_TO_POINT:
+            rows = [me, 1 - me] if lone else None
+            self._works = [dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)]
+            return
+        peers = {peer % ranks: 0 if lone else peer % ranks for peer in range(me + 1, me + ranks)}
+        self._works = [dist.irecv(incoming[row], group=group, group_src=peer) for peer, row in peers.items()]
+        self._works += [dist.isend(outgoing[row], group=group, group_dst=peer) for peer, row in peers.items()]
+        self._unfinished.add(self)
+        if not lone:
+            incoming[me] = outgoing[me]
+
+    def wait(self) -> Tensor:
+        """The rows that came."""
+        while self._works:
+            self._works.pop().wait()
+        self._unfinished.discard(self)
+        return self._incoming
 
 
 def gather_json(value: Any) -> list[Any]:

@@ -56,12 +56,12 @@ def widen(flat: Tensor, span: Span, outer: Span) -> Tensor:
     return F.pad(flat, (span.start - outer.start, outer.stop - span.stop))
 
 
-BLOCK_ELEMENTS = 1 << 21
+BLOCK_ELEMENTS = 1 << 19
 
 
 def block_elements(device: torch.device) -> int:
-    """The size of a dense temporary. An accelerator pays for each kernel's launch, so it gets fewer and larger ones."""
-    return BLOCK_ELEMENTS * (1 if device.type == "cpu" else 8)
+    """The size of a dense temporary. A CPU's stays in its cache; an accelerator pays for each kernel's launch."""
+    return BLOCK_ELEMENTS * (1 if device.type == "cpu" else 32)
 
 
 def row_blocks(span: Span, width: int, device: torch.device) -> Iterator[tuple[slice, Span]]:

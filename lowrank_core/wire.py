@@ -8,14 +8,12 @@ replicas get the same bits.
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from . import codec
-from .collectives import all_gather, reduce_scatter
+from .collectives import Trade, all_gather, reduce_scatter
 from .spans import Span, ceil_div, pad_to
 from .topology import Topology
 
@@ -54,7 +52,7 @@ class Message:
     def __init__(self, topology: Topology, dtype: torch.dtype) -> None:
         self._topology, self._dtype = topology, dtype
         self._entries: dict[Hashable, _Entry] = {}
-        self._hop: tuple[Any, Tensor] | None = None
+        self._hop: Trade | None = None
         self._lanes: dict[int, int] = {}
 
     def put(self, key: Hashable, share: Tensor, bits: int, kind: str) -> None:
@@ -127,8 +125,7 @@ class Message:
 
     def _swap(self) -> None:
         """Two nodes trade whole messages, in one hop."""
-        node = self._topology.node
-        self._send(torch.cat([entry.own.flatten() for entry in self._entries.values()])[None], [node, 1 - node])
+        self._send(torch.cat([entry.own.flatten() for entry in self._entries.values()])[None])
 
     def _scatter(self) -> None:
         nodes, parts = self._topology.nodes, {}
@@ -139,15 +136,13 @@ class Message:
         self._lanes = {bits: part.shape[1] for bits, part in parts.items()}
         self._send(torch.cat(list(parts.values()), 1))
 
-    def _send(self, outgoing: Tensor, rows: list[int] | None = None) -> None:
-        incoming = torch.empty_like(outgoing)
-        work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=self._topology.slow, async_op=True)
-        self._hop = work, incoming
+    def _send(self, outgoing: Tensor) -> None:
+        assert self._topology.slow is not None
+        self._hop = Trade(outgoing, self._topology.slow)
 
     def _received(self) -> Tensor:
         assert self._hop is not None
-        self._hop[0].wait()
-        return self._hop[1]
+        return self._hop.wait()
 
     def _received_lanes(self) -> list[tuple[int, Tensor]]:
         """For each width of numbers, (nodes, blocks, bytes)."""

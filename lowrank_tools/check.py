@@ -9,7 +9,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from lowrank_core.collectives import Group, collective_device, gather_json, world_size
+from lowrank_core.collectives import Group, Trade, collective_device, gather_json, world_size
 from lowrank_core.topology import from_node_size, machines
 
 from . import units
@@ -68,13 +68,11 @@ def _measure(group: Group) -> tuple[float, float]:
 
     def seconds(size: int, repeats: int) -> float:
         outgoing, times = torch.zeros(ranks, size, dtype=torch.uint8, device=device), []
-        incoming = torch.empty_like(outgoing)
         dist.barrier()
         for _ in range(repeats):
             began = time.perf_counter()
             for _ in range(2):
-                dist.all_to_all_single(incoming, outgoing, group=group)
-                incoming[0, 0].item()
+                Trade(outgoing, group).wait()[0, 0].item()
             times.append((time.perf_counter() - began) / 2)
         return max(gather_json(median(times)))
 

@@ -131,7 +131,7 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
         stack.enter_context(mock.patch.object(parcels, "PARCEL_BYTES", 100))
         trainee = probe(backend, node_size, Branching())
         follower = Follower(Branching(), trainee.optimizer)
-        for name in ("all_to_all_single", "all_gather", "all_reduce"):
+        for name in ("all_to_all_single", "all_gather", "all_reduce", "isend", "irecv"):
             stack.enter_context(mock.patch.object(dist, name, recorded(name, getattr(dist, name))))
         for step in range(6):
             parts = batch(step, 12).chunk(world)

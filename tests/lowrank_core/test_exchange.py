@@ -1,12 +1,18 @@
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core import parcels
+from lowrank_core import parcels, wire
+from lowrank_core.plan import make_plan
+from lowrank_core.selection import Parameter
+from lowrank_core.settings import read_settings
 from lowrank_core.topology import from_node_size
 from lowrank_core.wire import Message
+from lowrank_tools import models
+from lowrank_tools.backends import Setup, prepare
 from lowrank_tools.probe import Probe, batch
 from tests.layouts import cases, everything, identical, probe, train
 
@@ -34,6 +40,16 @@ def test_all_get_the_same_mean_and_no_rounding_goes_unaccounted(ranks, world, no
     torch.testing.assert_close(sent.mean(0), means[0])
 
 
+def as_on_a_gpu():
+    with mock.patch.object(wire.Trade, "POINT_TO_POINT", ()):
+        return round_trip(1, 4)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_the_all_to_all_of_gpus_gives_the_same(ranks, world):
+    assert all(map(identical, ranks(world).run(as_on_a_gpu), ranks(world).run(round_trip, 1, 4)))
+
+
 def with_changing_accumulation(backend, node_size, early):
     """Step 3 has more micro-batches than any before it, and a pass before step 5 is thrown away."""
     with mock.patch.object(parcels, "PARCEL_BYTES", 50):
@@ -58,10 +74,53 @@ def test_cores_leave_during_backward_and_the_result_is_the_same(ranks, backend, 
     assert identical(early[1], late[1])
 
 
+def parcels_gone_as_blocks_begin(backend):
+    model, gone = models.build_llama(models.llama_config(replace(models.PRESETS["micro"], layers=8)), 0), []
+    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
+        trainee = probe(backend, model=model) if backend != "hsdp" else prepare(model, Setup("fsdp2", replicate=True))
+    with mock.patch.object(wire, "Trade", wraps=wire.Trade) as trades:
+        for block in model.model.layers:
+            block.mlp.act_fn.register_full_backward_hook(lambda *_: gone.append(trades.call_count))
+        for step in range(2):
+            trades.reset_mock()
+            trainee.backward(lambda model, step=step: models.next_token_loss(model, batch(step, 2)))
+            trainee.step()
+    return gone[8:]
+
+
+@pytest.mark.parametrize("backend", ["zero2", "zero3", "hsdp", "fsdp2", "fsdp1", "ddp"])
+def test_parcels_are_spread_over_the_backward_pass(ranks, backend):
+    """Neither a batch that spans the layers nor a head in FSDP's root may hold them back."""
+    gone = ranks(2).run(parcels_gone_as_blocks_begin, backend)[0]
+    assert gone[3] >= 1 and gone[5] >= 2 and gone[7] == 3
+
+
+def test_parcels_leave_at_even_intervals_and_the_embedding_takes_no_time():
+    embedding = Parameter("embedding", (8000, 1024), embedding=True)
+    parameters = [embedding, *(Parameter(name, (1024, 1024)) for name in "abcdefgh")]
+    cut = parcels.cut(parameters, make_plan(parameters, read_settings({"compression": 30}), 4))
+    assert [parcel.ready for parcel in cut] == [0.25, 0.5, 0.75, 1]
+    assert [parcel.matrices for parcel in cut] == [["h", "g"], ["f", "e"], ["d", "c"], ["b", "a", "embedding"]]
+
+
+def order_of_posting():
+    calls = mock.Mock(isend=mock.Mock(wraps=dist.isend), irecv=mock.Mock(wraps=dist.irecv))
+    with mock.patch.multiple(dist, isend=calls.isend, irecv=calls.irecv):
+        received = wire.Trade(10 * dist.get_rank() + torch.arange(3)[:, None], dist.group.WORLD).wait()
+    return [
+        call[0] for call in calls.mock_calls if "." not in call[0] and "(" not in call[0]
+    ], received.flatten().tolist()
+
+
+def test_receives_are_posted_before_sends_so_that_both_directions_run_at_once(ranks):
+    for rank, (order, received) in enumerate(ranks(3).run(order_of_posting)):
+        assert order == ["irecv"] * 2 + ["isend"] * 2 and received == [rank, 10 + rank, 20 + rank]
+
+
 def collectives_between_nodes(layers):
     with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee = probe("ddp", model=Probe(layers=layers), max_grad_norm=0.01)
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as calls:
+    with mock.patch.object(wire, "Trade", wraps=wire.Trade) as calls:
         train(trainee, range(4))
     return calls.call_count / 4
 
