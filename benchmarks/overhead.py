@@ -9,13 +9,17 @@ import torch
 
 import fsdp_lowrank
 from lowrank_tools import models, units
+from lowrank_tools.estimate import step_operations
 
+from .job import reserve_memory
 from .tables import markdown, publish
 
+STEPS = 12
 
-def _step_seconds(params: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer, steps: int) -> float:
+
+def _step_seconds(params: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer) -> float:
     times = []
-    for _ in range(2 + steps):
+    for _ in range(2 + STEPS):
         for param in params:
             param.backward(torch.randn_like(param))
         float(params[-1].detach().sum())  # Waits for the device.
@@ -37,16 +41,16 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
         return model
 
     params = list(build().parameters())
-    adamw = _step_seconds(params, torch.optim.AdamW(params, fused=True), 3)
+    adamw = _step_seconds(params, torch.optim.AdamW(params, fused=True))
     del params
     model = build()
     optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
-    seconds, engine = _step_seconds(list(model.parameters()), optimizer, 3), optimizer.engine
+    seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
     state = [tensor for batch in engine.batches for tensor in batch.state.held()]
     state += [tensor for batch in engine.matrices for tensor in batch.residuals if tensor is not None]
     return {
         "parameters": sum(param.numel() for param in model.parameters()),
-        "flops": sum(6 * plan.rows * plan.columns * plan.rank for plan in engine.plan.matrices.values()),
+        "operations": step_operations(engine.plan, 1),
         "seconds": seconds,
         "adamw": adamw,
         "state": sum(tensor.nbytes for tensor in state),
@@ -58,8 +62,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["1b", "7b"] if device.type == "cuda" else ["10m", "130m"]
     parser.add_argument("models", nargs="*", default=default, help=f"presets (default: {' '.join(default)})")
+    names = parser.parse_args().models
     torch.set_num_threads(1)
-    results = {name: measure(name, device) for name in parser.parse_args().models}
+    if device.type == "cpu":
+        reserve_memory(4 << 30)
+    results = {name: measure(name, device) for name in names}
     first = next(iter(results.values()))
     rows = [
         {
@@ -68,7 +75,7 @@ def main() -> None:
             "State": units.size(result["state"]),
             **{
                 f"Growth of {key}": f"{result[key] / first[key]:.1f}×"
-                for key in ("parameters", "flops", "seconds", "state")
+                for key in ("parameters", "operations", "seconds", "state")
             },
         }
         for name, result in results.items()

@@ -14,24 +14,23 @@ from torch import Tensor
 
 from lowrank_core.checkpoint import rank_record, read_file, restore, write_rank_record
 from lowrank_core.optimizer import LowRankOptimizer
+from lowrank_core.stats import innermost
 
 Clip = Callable[[list[Tensor], float, float], Tensor | None]
 
 
-def _bare(optimizer: Any) -> Any:
-    return _bare(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
-
-
 def _ours(optimizer: Any) -> bool:
-    return isinstance(_bare(optimizer), LowRankOptimizer)
+    return isinstance(innermost(optimizer), LowRankOptimizer)
 
 
 def _save(optimizer: Any, checkpoint: str, index: int = 0) -> None:
-    write_rank_record(Path(checkpoint, f"optimizer_{index}_lowrank"), rank_record(_bare(optimizer), None, frozen=False))
+    write_rank_record(
+        Path(checkpoint, f"optimizer_{index}_lowrank"), rank_record(innermost(optimizer), None, frozen=False)
+    )
 
 
 def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
-    restore(Path(checkpoint, f"optimizer_{index}_lowrank"), _bare(optimizer), optimizer_too=True, strict=False)
+    restore(Path(checkpoint, f"optimizer_{index}_lowrank"), innermost(optimizer), optimizer_too=True, strict=False)
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -45,7 +44,7 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def prepared_optimizers(accelerator: Any) -> list[Any]:
-    return [] if "DEEPSPEED" in str(accelerator.distributed_type) else [*map(_bare, accelerator._optimizers)]
+    return [] if "DEEPSPEED" in str(accelerator.distributed_type) else [*map(innermost, accelerator._optimizers)]
 
 
 def rebind_steps(accelerator: Any) -> None:

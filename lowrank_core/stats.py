@@ -40,6 +40,13 @@ class Stats:
         return logs | ({"lowrank_captured": sum(self.captured.values()) / len(self.captured)} if self.captured else {})
 
 
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def add_to_trainer_logs() -> None:
     """If the program uses transformers' Trainer, its lines with the loss get `Stats.logs` too."""
     if module := sys.modules.get("transformers.trainer"):
@@ -52,10 +59,8 @@ def _extend_log(trainer_class: Any) -> None:
 
     @functools.wraps(stock)
     def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        optimizer = trainer.optimizer
-        while hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
-        if isinstance(stats := getattr(optimizer, "stats", None), Stats) and logs.keys() & {"loss", "train_loss"}:
+        stats = getattr(innermost(trainer.optimizer), "stats", None)
+        if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
             logs.update(stats.logs())
         stock(trainer, logs, *args, **kwargs)
 

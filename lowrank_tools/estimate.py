@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from lowrank_core.parcels import cut
 from lowrank_core.plan import Plan, make_plan
 from lowrank_core.schedule import PEAK
 from lowrank_core.settings import read_settings
@@ -15,8 +16,9 @@ from .shapes import ModelShape
 SHARDED = ("zero3", "fsdp2", "fsdp1")
 MEMORY_PASSES = 12
 """How often lowrank's step reads or writes an fp32 number for each weight. Fused AdamW's does so 7 times."""
-UNHIDDEN = 0.4
-"""The share of lowrank's message that leaves only when backward is over."""
+BACKWARD = 2 / 3
+"""Its share of a pass."""
+DENSE_OVERLAP = 0.5
 
 
 def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
@@ -26,6 +28,16 @@ def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> 
 @functools.cache
 def _plan_for(shape: ModelShape, settings: str, element_size: int) -> Plan:
     return make_plan(shape.parameters, read_settings(json.loads(settings)), element_size)
+
+
+def step_operations(plan: Plan, node_size: int) -> float:
+    """Of one rank's matmuls. Projecting, the residual, lifting and refreshing are shared out; evening out is not."""
+    total = 0.0
+    for matrix in plan.matrices.values():
+        thin = (matrix.rows + matrix.columns) * matrix.rank**2
+        total += (6 * matrix.rows * matrix.columns * matrix.rank + 7 * thin / matrix.refresh_every) / node_size
+        total += 2 * thin
+    return total
 
 
 @dataclass(frozen=True)
@@ -126,26 +138,29 @@ class Workload:
         if sent.gathers:
             memory -= self.shape.numel * (self.element_size + 4 * (self.element_size < 4)) * (1 - 1 / hardware.nodes)
 
-        products = sum(6 * m.rows * m.columns * m.rank for m in matrices) / hardware.node_size
-        products += sum((m.rows + m.columns) * m.rank**2 * (4 + 16 / m.refresh_every) for m in matrices)
-        step = (
-            products / hardware.step_flops
-            + 4 * MEMORY_PASSES * self.shape.numel / hardware.node_size / hardware.memory_speed
-        )
-        transfer = sent.cores / hardware.link
-        hidden = min(self.pass_seconds / 2, (1 - UNHIDDEN) * transfer / (1 if hardware.nodes == 2 else 2))
-        waiting = (
-            transfer - hidden + sent.gathers / hardware.link + hardware.round_trip * min(2, hardware.nodes - 1) / 2
-        )
+        traffic = 4 * MEMORY_PASSES * self.shape.numel / hardware.node_size
+        step = step_operations(plan, hardware.node_size) / hardware.step_flops + traffic / hardware.memory_speed
+        hops = min(2, hardware.nodes - 1)
+        hidden = self._hidden(plan, sent.cores / hardware.link / max(1, hops))
+        waiting = sent.total / hardware.link - hidden + hardware.round_trip * hops / 2
         return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
 
-    def dense(self, across_nodes: bool) -> Estimate:
-        """AdamW at its best, sharded inside each node or over all devices, with transfers hidden behind half the
-        pass."""
+    def _hidden(self, plan: Plan, first_hop: float) -> float:
+        """The seconds of the first hop that pass before backward is over. Parcels queue for the link."""
+        backward, free_at, hidden = BACKWARD * self.pass_seconds, 0.0, 0.0
+        for parcel in cut(self.shape.parameters, plan):
+            size = sum(plan.matrices[name].average_bytes for name in parcel.matrices)
+            start = max(free_at, parcel.ready * backward)
+            free_at = min(backward, start + first_hop * size / plan.average_bytes)
+            hidden += free_at - start
+        return hidden
+
+    def dense(self, across_nodes: bool, overlap: float) -> Estimate:
+        """AdamW, sharded inside each node or over all devices, with transfers hidden behind `overlap` of the pass."""
         hardware = self.hardware
         shards = hardware.node_size * (hardware.nodes if across_nodes else 1)
         sent = self.shape.numel * self.element_size * sent_per_byte(hardware.nodes) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + 8 * self.shape.numel / shards + self._working_memory()
         step, transfer = 4 * 7 * self.shape.numel / shards / hardware.memory_speed, sent / hardware.link
-        waiting = transfer - min(self.pass_seconds / 2, transfer) + hardware.round_trip * min(2, hardware.nodes - 1)
+        waiting = max(0, transfer - overlap * self.pass_seconds) + hardware.round_trip * min(2, hardware.nodes - 1)
         return Estimate(sent, sent, memory, self.pass_seconds + step, waiting)

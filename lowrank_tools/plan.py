@@ -11,10 +11,10 @@ from lowrank_core.optimizer import GROUP_SETTINGS
 from lowrank_core.settings import without_adam_keys
 
 from . import units
-from .arguments import add_settings, at_least, not_negative, positive
+from .arguments import add_settings, at_least, not_negative, positive, share
 from .backends import DTYPES
 from .config_file import read_config, section, without_auto
-from .estimate import Estimate, Hardware, Workload
+from .estimate import DENSE_OVERLAP, Estimate, Hardware, Workload
 from .shapes import describe_model
 
 FORMAT_VERSION = 1
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device-fp32-tflops", type=positive, default=40, help="sustained in fp32 matmuls")
     add("--device-memory", default="80GB", help="of one device")
     add("--device-memory-speed", default="2TB/s", help="sustained")
+    add("--dense-overlap", type=share, default=DENSE_OVERLAP, help="the share of compute that hides AdamW's transfers")
     add("--steps", type=count, default=10000, help="of the run that is priced")
     add("--device-price", type=not_negative, help="of a device for an hour")
     add("--traffic-price", type=not_negative, help="of a GB between nodes")
@@ -77,8 +78,8 @@ def predict(args: argparse.Namespace) -> dict[str, Any]:
     choices: list[tuple[int, dict[str, Any]]] = [(s, extra) for extra in ({}, {"offload": True}) for s in stages]
     estimates = [(s, extra, work.lowrank(f"zero{s}", without_auto(params) | extra)) for s, extra in choices]
     stage, extra, ours = next((each for each in estimates if each[2].memory <= hardware.memory), estimates[-1])
-    across_nodes = work.dense(False).memory > hardware.memory
-    dense = work.dense(across_nodes)
+    across_nodes = work.dense(False, args.dense_overlap).memory > hardware.memory
+    dense = work.dense(across_nodes, args.dense_overlap)
 
     optimizer = {"type": "LowRankAdam", "params": params | extra}
     zero = section(config, "zero_optimization") | {"stage": stage}

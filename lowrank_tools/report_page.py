@@ -60,11 +60,12 @@ def _summary(name: str, metrics: Metrics) -> dict[str, str]:
     def shown(value: float, form: Any) -> str:
         return "–" if np.isnan(value) else form(value)
 
-    facts, sent = metrics.facts, _last(metrics, "bytes_sent")
+    facts, sent, done = metrics.facts, _last(metrics, "bytes_sent"), metrics.rows[-1]["step"] if metrics.rows else 0
+    forms = {"optimizer": "{}", "backend": "{}", "workers": "{} workers"}
     return {
         "Run": name,
-        "Set-up": f"{facts.get('optimizer')}, {facts.get('backend')}, {facts.get('workers')} workers",
-        "Steps": f"{metrics.rows[-1]['step'] if metrics.rows else 0:,} of {facts.get('steps')}",
+        "Set-up": ", ".join(form.format(facts[key]) for key, form in forms.items() if facts.get(key)),
+        "Steps": f"{done:,}" + (f" of {facts['steps']:,}" if isinstance(facts.get("steps"), int) else ""),
         "Loss": shown(_last(metrics, "loss"), "{:.3f}".format),
         "Validation loss": shown(_last(metrics, "valid_loss"), "{:.3f}".format),
         "Time": shown(_last(metrics, "seconds"), units.duration),

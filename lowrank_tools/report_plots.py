@@ -62,6 +62,8 @@ def loss_plot(runs: dict[str, Metrics]) -> bytes:
     panels["step"].set(xlabel="Steps", ylabel="Loss")
     panels["seconds"].set(xlabel="Seconds of training")
     panels["bytes_sent"].set(xlabel="Bytes sent by a node")
+    for key in ("step", "seconds"):
+        panels[key].locator_params(axis="x", nbins=4)
     if panels["bytes_sent"].dataLim.x0 > 0 and np.isfinite(panels["bytes_sent"].dataLim.x0):
         panels["bytes_sent"].set_xscale("log")
     panels["bytes_sent"].xaxis.set_major_formatter(EngFormatter("B"))

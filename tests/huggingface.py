@@ -17,6 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import fsdp_lowrank
 from ds_lowrank._deepspeed import avoid_compiling
+from lowrank_core.stats import innermost
 from lowrank_tools import models
 from lowrank_tools.probe import batch
 
@@ -94,7 +95,4 @@ def make_trainer(model, folder, data=DATA, **options):
 
 
 def bare(trainer):
-    optimizer = trainer.optimizer
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer
+    return innermost(trainer.optimizer)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.cluster import Cluster
+from lowrank_tools.cli import main
 from lowrank_tools.launch import free_port
 from lowrank_tools.metrics import read_metrics
 from tests.huggingface import fresh
@@ -30,8 +32,6 @@ def run(*command, cwd, **environment):
 
 
 def example(name, folder, switched_on, *flags):
-    from lowrank_tools.cli import main
-
     os.chdir(folder)
     sys.path.insert(0, str(ROOT / "examples"))
     with fresh(), redirect_stdout(StringIO()) as printed:
@@ -53,8 +53,6 @@ def example(name, folder, switched_on, *flags):
     ],
 )
 def test_examples(tmp_path, name, expected):
-    from benchmarks.cluster import Cluster
-
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     with Cluster(2) as cluster:  # Its own, since the examples switch lowrank on for good.
         assert re.search(
@@ -63,8 +61,6 @@ def test_examples(tmp_path, name, expected):
 
 
 def test_lowrank_run_switches_a_deepspeed_script_that_names_adamw(tmp_path):
-    from benchmarks.cluster import Cluster
-
     source = (ROOT / "examples/deepspeed_loop.py").read_text(encoding="utf-8")
     source = source.replace("import ds_lowrank", "").replace(
         "configs/zero2.json", str(ROOT / "configs/zero2-adamw.json")

@@ -78,3 +78,15 @@ def test_a_broken_config_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "config.json").write_text(content, encoding="utf-8")
     with pytest.raises(LowRankError, match=message):
         read_config(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize(("vocabulary", "width"), [(65536, 2), (65537, 4)])
+def test_a_token_cache_of_version_1_opens_and_a_newer_one_is_refused(tmp_path, vocabulary, width):
+    ids, facts = [1, 258, vocabulary - 1], {"format_version": 1, "vocabulary": vocabulary, "end_token": 0}
+    for name in ("train.bin", "valid.bin"):
+        (tmp_path / name).write_bytes(b"".join(token.to_bytes(width, "little") for token in ids))
+    (tmp_path / "tokens.json").write_text(json.dumps(facts))
+    assert Corpus(tmp_path, 2, 0).train.take([0]).tolist() == [ids]
+    (tmp_path / "tokens.json").write_text(json.dumps(facts | {"format_version": 2}))
+    with pytest.raises(LowRankError, match="newer lowrank"):
+        Corpus(tmp_path, 2, 0)

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from benchmarks import planned_time
+from benchmarks.projections import LLAMA_70B
+from benchmarks.speed_report import RESULTS_FILE
 from lowrank_core import LowRankError
 from lowrank_tools import units
 from lowrank_tools.cli import main
-
-LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}
 
 
 @pytest.fixture
@@ -41,6 +41,25 @@ def test_bytes_and_costs_are_the_arithmetic(plan):
     assert dense["traffic_cost"] == pytest.approx(dense["bytes_a_step"] * 4 * 1000 / 1e9 * 0.02)
     assert ours["compute_cost"] == pytest.approx(ours["step_seconds"] * 1000 / 3600 * 32 * 2)
     assert result["helps"] and result["speed_up"] > 2
+
+
+def test_planned_times_are_within_a_quarter_of_the_stored_measurements():
+    shaped, names = json.loads(RESULTS_FILE.read_text())["shaped"], (*planned_time.OURS, *planned_time.DENSE)
+    errors = [planned_time.error(shaped, link, name) for link in shaped["links"].values() for name in names]
+    assert len(errors) == 12 and max(map(abs, errors)) <= 0.25
+
+
+def test_what_hides_behind_compute(plan):
+    flags = ["7b", "--link", "10Gbps", "--round-trip", "0ms"]
+    hiding, blocking, relayed = plan(*flags), plan(*flags, "--dense-overlap", 0), plan(*flags, "--nodes", 3)
+    assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.25e9)
+    assert hiding["dense"]["waiting_seconds"] < blocking["dense"]["waiting_seconds"] - 0.5
+    # Three parcels of four are hidden, but only their first hop.
+    for result, exposed in ((hiding, 1 / 4), (relayed, 5 / 8)):
+        ours = result["lowrank"]
+        assert ours["waiting_seconds"] == pytest.approx(exposed * ours["bytes_a_step"] / 1.25e9, rel=0.15)
+    with pytest.raises(SystemExit):
+        plan(*flags, "--dense-overlap", 50)
 
 
 @pytest.mark.parametrize("flags", [["--link", "3200Gbps"], ["--link", "1Gbps", "--nodes", 1]])

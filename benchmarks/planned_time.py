@@ -1,0 +1,42 @@
+"""The step time that `lowrank plan` predicts, against what the speed benchmark measured on shaped links."""
+
+import json
+from statistics import fmean
+from typing import Any
+
+from lowrank_tools import units
+from lowrank_tools.estimate import DENSE_OVERLAP, Hardware, Workload
+from lowrank_tools.shapes import describe_model
+
+from .contestants import OURS
+from .speed_report import RESULTS_FILE, compute, seconds
+from .tables import markdown, publish
+
+DENSE = {"stock DDP": DENSE_OVERLAP, "stock HSDP": 0.0}
+"""With what each overlaps. FSDP has no streams on CPU, so it waits for every transfer."""
+MEMORY_SPEED = 10e9
+"""Assumed, for one core."""
+
+
+def error(shaped: dict[str, Any], link: dict[str, Any], name: str) -> float:
+    def workload(flops: float) -> Workload:
+        hardware = Hardware(2, 1, link["rate"], 0, flops, flops, MEMORY_SPEED, float("inf"))
+        return Workload(describe_model(shaped["model"]), shaped["tokens"], 4, hardware)
+
+    work = workload(workload(1).pass_seconds / fmean(compute(link, name)))
+    planned = work.dense(False, DENSE[name]) if name in DENSE else work.lowrank("zero2", {})
+    return planned.seconds / fmean(seconds(link["steps"][name])) - 1
+
+
+def main() -> None:
+    shaped = json.loads(RESULTS_FILE.read_text())["shaped"]
+    rows = [
+        {"All-reduce / compute": f"{multiple}×", "Link": units.rate(link["rate"])}
+        | {name: f"{error(shaped, link, name):+.0%}" for name in (*OURS, *DENSE)}
+        for multiple, link in shaped["links"].items()
+    ]
+    publish("planned time", markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
