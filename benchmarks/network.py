@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-INTERFACE = "eth0"
+INTERFACE, SUBNET = "eth0", "10.77.0"
 
 
 @functools.cache
@@ -47,7 +47,7 @@ class Network:
 
     @staticmethod
     def address(node: int) -> str:
-        return f"10.77.0.{node + 1}"
+        return f"{SUBNET}.{node + 1}"
 
     def namespace(self, node: int) -> str:
         return f"/proc/{self._holders[node]}/ns/net"
@@ -102,6 +102,9 @@ class Network:
             subprocess.run(["nsenter", "-t", str(holder), "-n", *command.split()], check=True)
 
     def _delay(self, one_way_ms: float) -> None:
+        # What a delay costs depends on the congestion control. This is Linux's default, whatever this machine's is.
+        for holder in self._holders:
+            self._run(holder, f"ip route replace {SUBNET}.0/24 dev {INTERFACE} congctl cubic")
         self._run(self._hub, "ip link add near type bridge", "ip link set near up", "ip link set port0 master near")
         for tap, bridge in (("tapa", "near"), ("tapb", "hub")):
             self._run(

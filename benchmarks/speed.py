@@ -22,11 +22,10 @@ CYCLE = 6
 """Steps in which every basis is refreshed a whole number of times."""
 STEPS = {0.1: (CYCLE, 2 * CYCLE), 1: (4, 2 * CYCLE), 10: (2, 2 * CYCLE)}
 """By a dense all-reduce's time over the compute: the steps that are timed of a dense contestant, and of the others."""
-FAST_LINK_CASES = [
-    ("`10m`", PRESETS[MODEL], TOKENS_PER_RANK),
-    ("`10m`", PRESETS[MODEL], 2 * TOKENS_PER_RANK),
-    ("a 24th of `350m`", replace(PRESETS["350m"], layers=1, vocabulary=32000 // 24), TOKENS_PER_RANK),
-]
+FAST_LINK_MODELS = {
+    "`10m`": PRESETS[MODEL],
+    "a 24th of `350m`": replace(PRESETS["350m"], layers=1, vocabulary=32000 // 24),
+}
 
 
 def _start(cluster: Cluster, names: Collection[str], preset: Preset, tokens_per_rank: int) -> dict[str, int]:
@@ -63,17 +62,14 @@ def on_links() -> dict[str, Any]:
     return {"model": MODEL, **facts, "links": links}
 
 
-def on_a_fast_link() -> list[dict[str, Any]]:
-    cases = []
-    for model, preset, tokens_per_rank in FAST_LINK_CASES:
-        with Network(2) as network, Cluster(2, 1, network) as cluster:
-            facts = _start(cluster, (LIMIT, *OURS), preset, tokens_per_rank)
-            cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
-            counts = {LIMIT: CYCLE // 2} | dict.fromkeys(OURS, CYCLE)
-            work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
-            steps = _in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))
-            cases.append({"model": model, **facts, "work": work, "steps": steps})
-    return cases
+def on_a_fast_link(model: str, tokens_per_rank: int) -> dict[str, Any]:
+    """Each contestant, the limit too, is paced by a second copy of the limit, so that the method's bias cancels."""
+    preset, counts = FAST_LINK_MODELS[model], {LIMIT: CYCLE // 2} | dict.fromkeys(OURS, CYCLE)
+    with Network(2) as network, Cluster(2, 1, network) as cluster:
+        facts = _start(cluster, counts, preset, tokens_per_rank)
+        cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
+        work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
+        return {"model": model, **facts, "work": work, "steps": _in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
 
 
 def with_delay() -> dict[str, dict[str, list[job.Step]]]:
@@ -102,7 +98,9 @@ def main() -> None:
     results = json.loads(RESULTS_FILE.read_text()) if RESULTS_FILE.exists() else {}
     parts = {
         "shaped": on_links,
-        "unshaped": on_a_fast_link,
+        "unshaped": lambda: [
+            on_a_fast_link(model, times * TOKENS_PER_RANK) for model in FAST_LINK_MODELS for times in (1, 2)
+        ],
         "delayed": with_delay,
         "memory": lambda: peak_memory(results["shaped"]["tokens"]),
     }
