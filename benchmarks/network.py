@@ -1,6 +1,6 @@
 """Nodes on one machine, each in a network namespace, with the kernel's byte counters and links that can be slowed.
 
-It needs Linux and iproute2, and root or `unshare -rn`. Delay also needs vde-switch and vde-wirefilter.
+It needs Linux and iproute2, and root or `unshare -rn`.
 """
 
 import functools
@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
+import sys
 import time
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class Network:
             raise SystemExit(
                 "Network namespaces are not available. Install iproute2, and run as root or in unshare -rn."
             )
-        self.nodes, self._folder = nodes, tempfile.TemporaryDirectory()
+        self.nodes = nodes
         self._processes: list[subprocess.Popen[bytes]] = []
         *self._holders, self._hub = [self._new_namespace() for _ in range(nodes + 1)]
         self._run(self._hub, "ip link add hub type bridge", "ip link set hub up")
@@ -83,7 +83,6 @@ class Network:
         for process in self._processes:
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
-        self._folder.cleanup()
 
     def _start(self, *command: str) -> int:
         """It reads a pipe of ours, so it ends when this process does, however that happens."""
@@ -110,8 +109,6 @@ class Network:
             self._run(
                 self._hub, f"ip tuntap add {tap} mode tap", f"ip link set {tap} txqueuelen 10000 master {bridge} up"
             )
-        enter, socket = ["nsenter", "-t", str(self._hub), "-n"], Path(self._folder.name, "switch")
-        self._start(*enter, "vde_switch", "--hub", "--tap", "tapa", "--sock", str(socket))
-        time.sleep(1)
-        self._start(*enter, "wirefilter", "-v", f"{socket}:tap://tapb", "-d", f"{one_way_ms:g}")
-        time.sleep(1)
+        relay = [sys.executable, "-I", str(Path(__file__).with_name("relay.py")), "tapa", "tapb", f"{one_way_ms:g}"]
+        self._start("nsenter", "-t", str(self._hub), "-n", *relay)
+        time.sleep(2)
