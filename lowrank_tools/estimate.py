@@ -84,6 +84,11 @@ class Hardware:
     memory_speed: float
     memory: float
 
+    @property
+    def goodput(self) -> float:
+        """An Ethernet frame of 1,514 bytes carries 1,448 of TCP's payload."""
+        return self.link * 1448 / 1514
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -141,8 +146,8 @@ class Workload:
         traffic = 4 * MEMORY_PASSES * self.shape.numel / hardware.node_size
         step = step_operations(plan, hardware.node_size) / hardware.step_flops + traffic / hardware.memory_speed
         hops = min(2, hardware.nodes - 1)
-        hidden = self._hidden(plan, sent.cores / hardware.link / max(1, hops))
-        waiting = sent.total / hardware.link - hidden + hardware.round_trip * hops / 2
+        hidden = self._hidden(plan, sent.cores / hardware.goodput / max(1, hops))
+        waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops / 2
         return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
 
     def _hidden(self, plan: Plan, first_hop: float) -> float:
@@ -161,6 +166,6 @@ class Workload:
         shards = hardware.node_size * (hardware.nodes if across_nodes else 1)
         sent = self.shape.numel * self.element_size * sent_per_byte(hardware.nodes) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + 8 * self.shape.numel / shards + self._working_memory()
-        step, transfer = 4 * 7 * self.shape.numel / shards / hardware.memory_speed, sent / hardware.link
+        step, transfer = 4 * 7 * self.shape.numel / shards / hardware.memory_speed, sent / hardware.goodput
         waiting = max(0, transfer - overlap * self.pass_seconds) + hardware.round_trip * min(2, hardware.nodes - 1)
         return Estimate(sent, sent, memory, self.pass_seconds + step, waiting)
