@@ -13,12 +13,13 @@ def cases(*worlds, backends=BACKENDS):
     for name in worlds:
         nodes, _, size = name.partition("x")
         world = int(nodes) * int(size or 1)
-        params += [pytest.param(backend, world, int(size or 1), id=f"{backend}-{name}") for backend in backends]
+        chosen = [backend for backend in backends if backend in DISTINCT or name == worlds[-1] or name == "2"]
+        params += [pytest.param(backend, world, int(size or 1), id=f"{backend}-{name}") for backend in chosen]
     return pytest.mark.parametrize(("backend", "world", "node_size"), params)
 
 
 DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")
-"""ZeRO stages 0 and 1 share all their code with stage 2."""
+"""ZeRO stages 0 and 1 share all their code with stage 2, so `cases` gives them only "2" and the last world."""
 
 
 def probe(backend, node_size=1, model=None, dtype="fp32", accumulation=1, config=None, **settings):

@@ -63,7 +63,8 @@ def test_adamw_carries_on_from_lowranks_model_and_back(ranks, command, tmp_path)
     source, losses = "micro", []
     for index, optimizer in enumerate(["adamw", "lowrank", "adamw"]):
         flags = ["--backend", "fsdp2", "--dtype", "bf16", "--optimizer", optimizer, "--model", source, "--lr", 3e-3]
-        assert ranks(2).run(main, command(*flags, output=str(index))) == [0, 0]
+        # Each run gets other batches. A third pass over the same few would overfit.
+        assert ranks(2).run(main, command(*flags, "--seed", index, output=str(index))) == [0, 0]
         source = tmp_path / f"{index}/model"
         losses.append(read_metrics(source.parent).rows[-1]["valid_loss"])
     assert losses == sorted(losses, reverse=True)
