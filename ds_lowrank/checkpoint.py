@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from lowrank_core import LowRankError
-from lowrank_core.checkpoint import SUFFIX, rank_record, read_file, restore, write_durably, write_files
+from lowrank_core.checkpoint import rank_record, restore
 from lowrank_core.collectives import world_rank, world_size
 from lowrank_core.errors import on_every_rank, require_agreement
+from lowrank_core.folders import SUFFIX, read_file, write_durably, write_save
 from lowrank_core.state import SAME_CHECKPOINT
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -46,7 +47,7 @@ def save(
     if world_rank() == 0:
         shapes = [{name: torch.Size(shape)} for name, shape in record["shapes"].items()]
         files[MODEL_FILE] = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes}
-    write_files(Path(save_dir, tag), files)
+    write_save(Path(save_dir, tag), files)
     with on_every_rank():
         if engine.local_rank == 0:
             engine.copy_recovery_scripts(str(save_dir))

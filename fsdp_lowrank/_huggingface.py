@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowrank_core.checkpoint import rank_record, read_file, restore, write_rank_record
+from lowrank_core.checkpoint import rank_record, restore, write_rank_record
+from lowrank_core.folders import read_file
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.stats import innermost
 

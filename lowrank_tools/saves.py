@@ -1,17 +1,19 @@
 """The checkpoints of a run: a folder a save, which counts only once it has been marked whole."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
 from lowrank_core.collectives import gather_json
 from lowrank_core.errors import on_every_rank
+from lowrank_core.folders import DRAFT, RANK_FILE
 
 from .backends import Trainee
 
 KEEP = 2
 MARK = "complete"
+DEEPSPEED_MODEL_FILE = "mp_rank_00_model_states.pt"
 
 
 class Saves:
@@ -42,5 +44,13 @@ class Saves:
             kept = [s for s in self._steps() if (self._folder(s) / MARK).exists()][-KEEP:]
         for old in set(self._steps()) - set(kept):
             if old < step:
-                (self._folder(old) / MARK).unlink(missing_ok=True)
-                shutil.rmtree(self._folder(old), ignore_errors=True)
+                _remove_save(self._folder(old))
+
+
+def _remove_save(folder: Path) -> None:
+    """Removes the files of a save, and the folder if it holds nothing else. Other ranks may be doing the same."""
+    with suppress(OSError):
+        ours = [path for path in folder.iterdir() if RANK_FILE.fullmatch(path.name) or DRAFT.fullmatch(path.name)]
+        for path in [folder / MARK, folder / DEEPSPEED_MODEL_FILE, *ours] if ours else []:
+            path.unlink(missing_ok=True)
+        folder.rmdir()

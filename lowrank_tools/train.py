@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from .arguments import add_launch, add_settings, add_text, at_least, positive
 from .backends import BACKENDS, DTYPES, Trainee, prepare
 from .launch import process_group, say
 from .loop import Intervals, Loop
+from .model_folder import replace_model_folder
 from .recipe import make_recipe, preset_of
 from .tokens import Corpus, cache_tokens, is_cache, load_tokenizer
 
@@ -159,15 +159,14 @@ def _export(trainee: Trainee, config: Any, corpus: Corpus, folder: Path) -> None
     with on_every_rank():
         if world_rank() == 0:
             logging.disable_progress_bar()
-            config.use_cache, partial = True, folder.with_name(f".{folder.name}.partial")
+            config.use_cache = True
             with torch.device("meta"):
                 frame = AutoModelForCausalLM.from_config(config)
             frame.load_state_dict(weights, assign=True)
             frame.tie_weights()
-            frame.save_pretrained(partial)
-            load_tokenizer(str(corpus.folder)).save_pretrained(partial)
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
+            with replace_model_folder(folder) as draft:
+                frame.save_pretrained(draft)
+                load_tokenizer(str(corpus.folder)).save_pretrained(draft)
 
 
 if __name__ == "__main__":

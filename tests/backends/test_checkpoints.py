@@ -1,10 +1,15 @@
 """Resuming, resizing, and checkpoints that cannot be used."""
 
+import copy
+import json
 import resource
 import shutil
 import signal
+import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +19,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.checkpoint import read_file
+from lowrank_core.folders import read_file
 from lowrank_tools.probe import Probe
+from tests.backends import stored_runs
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
 DEFAULTS = {"wire_bits": None, "refresh_every": None, "max_grad_norm": 0.3}
@@ -138,6 +144,12 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def zero_some_weights(path):
+    data = path.read_bytes()
+    weights = read_file(path)["lowrank"]["weights"]["embedding.weight"]["values"][:50].numpy().tobytes()
+    path.write_bytes(data.replace(weights, bytes(len(weights))))
+
+
 def from_the_future(path):
     saved = torch.load(path)
     saved["lowrank"]["format_version"] += 1
@@ -153,6 +165,7 @@ def with_an_object(path):
     ("damage", "changes", "message"),
     [
         (truncate, {}, "truncated or damaged"),
+        (zero_some_weights, {}, "truncated or damaged"),
         (from_the_future, {}, "Upgrade lowrank"),
         (with_an_object, {}, "does not unpickle"),
         (None, {"width": 36}, "different model"),
@@ -191,6 +204,44 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, tmp_path, backend):
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def save_after(backend, steps, folder, clock_error=0, killed_rank=None):
+    """`killed_rank` never gets to rename its files."""
+    trainee = probe(backend)
+    train(trainee, range(steps))
+    rename = mock.Mock(side_effect=OSError("killed")) if dist.get_rank() == killed_rank else Path.replace
+    with (
+        mock.patch.object(time, "time_ns", return_value=time.time_ns() + clock_error * 10**9),
+        mock.patch.object(Path, "replace", rename),
+        pytest.raises((OSError, LowRankError), match="killed") if killed_rank is not None else nullcontext(),
+    ):
+        save_own(trainee, Path(str(folder).format(rank=dist.get_rank())))
+
+
+def steps_in(backend, folder):
+    trainee = probe(backend)
+    load_own(trainee, Path(str(folder).format(rank=dist.get_rank())))
+    return trainee.optimizer.stats.steps
+
+
+@pytest.mark.parametrize("backend", ["zero2", "ddp"])
+@pytest.mark.parametrize("damage", [None, truncate], ids=["whole", "truncated"])
+def test_a_stale_file_from_a_clock_that_ran_ahead_does_not_hide_a_new_save(ranks, tmp_path, backend, damage):
+    ranks(3).run(save_after, backend, 1, tmp_path / "save", 3600)
+    if damage:
+        damage(max((tmp_path / "save").glob("*optim_states.pt")))
+    ranks(2).run(save_after, backend, 2, tmp_path / "save")
+    assert ranks(2).run(steps_in, backend, tmp_path / "save") == [2, 2]
+
+
+@pytest.mark.parametrize("backend", ["zero2", "ddp"])
+@pytest.mark.parametrize("place", ["save", "disk{rank}/save"], ids=["one disk", "own disks"])
+def test_kills_between_two_ranks_renames_leave_the_newest_save_whole(ranks, tmp_path, backend, place):
+    for steps, killed_rank in [(1, 0), (2, 1), (3, 1), (4, None)]:
+        ranks(2).run(save_after, backend, steps, tmp_path / place, -3600 * steps, killed_rank)
+        assert ranks(2).run(steps_in, backend, tmp_path / place) == [steps] * 2
+    assert not list(tmp_path.rglob("*.partial"))
+
+
 def tiny_run():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(9, 6), torch.nn.Linear(6, 5))
@@ -215,3 +266,28 @@ def test_format_version_1_still_loads_whole():
     (loaded,) = optimizer.state_dict()["param_groups"][0]["lowrank"].values()
     torch.testing.assert_close(loaded["tensors"], saved, rtol=0, atol=0)
     assert [step() for _ in range(3)] == pytest.approx(extra["next_losses"], rel=1e-4)
+
+
+def carry_on_from_the_first_release(route, folder):
+    run = stored_runs.StoredRun(route, seed=1)
+    run.load(folder)
+    assert run.optimizer.stats.steps == stored_runs.SAVED_AT
+    (piece,) = run.optimizer.state_dict()["param_groups"][0]["lowrank"].values()
+    tensors = copy.deepcopy(piece["tensors"])
+    return tensors, run.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
+
+
+@pytest.mark.parametrize("route", stored_runs.ROUTES)
+def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(ranks, tmp_path, route):
+    shutil.unpack_archive(FIXTURES / "version-1-routes.tar.xz", tmp_path)
+    results = ranks(4).run(carry_on_from_the_first_release, route, tmp_path / route)
+    expected, losses = json.loads((tmp_path / "losses.json").read_text())[route], results[0][1]
+    # Matrices that now share a clock refresh at other steps than they did.
+    assert losses[0] == pytest.approx(expected[0], rel=1e-3) and losses == pytest.approx(expected, rel=0.1)
+    if route != "deepspeed":  # The other three saved the same run.
+        for rank, (tensors, _) in enumerate(results):
+            (saved,) = read_file(tmp_path / f"state_dict/{rank}.pt")[1]["param_groups"][0]["lowrank"].values()
+            if route == "distributed_checkpoint":  # FSDP cuts residuals at whole rows, and sums in another order.
+                for fields in (*tensors.values(), *saved["tensors"].values()):
+                    fields.pop("residual", None)
+            torch.testing.assert_close(tensors, saved["tensors"], rtol=0, atol=1e-3 * ("distributed" in route))

@@ -113,6 +113,20 @@ def test_a_finished_baseline_is_not_overwritten(ranks, command):
     assert "holds a finished run" in ranks(1).run(complaint, command())[0]
 
 
+def test_nothing_that_the_run_did_not_write_is_deleted(ranks, command, tmp_path):
+    run = tmp_path / "run"
+    for path in (run / "model/config.json", run / "checkpoints/step-00000001/theirs.pt"):
+        path.parent.mkdir(parents=True)
+        path.write_text("theirs")
+    for steps in (2, 3):
+        assert ranks(1).run(main, command("--steps", steps)) == [0]
+    (run / "model/README.md").write_text("theirs")
+    assert ranks(1).run(main, command("--steps", 4)) == [0]
+    theirs = {str(path.relative_to(run)) for path in run.rglob("*.*") if path.read_bytes() == b"theirs"}
+    assert theirs == {"model-kept-1/config.json", "model-kept-2/README.md", "checkpoints/step-00000001/theirs.pt"}
+    assert not (run / "model-kept-3").exists() and not (run / "checkpoints/step-00000002").exists()
+
+
 def final_weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
