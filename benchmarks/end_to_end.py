@@ -10,18 +10,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.network import Network
+from benchmarks.harness.quality_run import TOKENS
+from benchmarks.harness.speed_report import crossing, steps_to_a_common_loss
+from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
-from lowrank_tools.backends import Setup
 from lowrank_tools.cli import main as lowrank
-from lowrank_tools.metrics import read_metrics
-from lowrank_tools.models import PRESETS
+from lowrank_tools.report.metrics import read_metrics
+from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.models import PRESETS
 
-from . import job
-from .cluster import Cluster
-from .network import Network
-from .quality_run import TOKENS
-from .speed_report import crossing, steps_to_a_common_loss
-from .tables import markdown, publish
+from .harness import job
 
 MODEL, LINK = "tiny", 200e6 / 8
 

@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 
-from lowrank_core.replicas import checksum
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.job import resident
+from benchmarks.harness.tables import markdown, publish
+from lowrank_core.comm.replicas import checksum
 from lowrank_tools import units
-from lowrank_tools.backends import Setup, prepare
 from lowrank_tools.cli import main as lowrank
-from lowrank_tools.metrics import FILE_NAME, read_metrics
-from lowrank_tools.probe import Probe, batch, train_step
-
-from .cluster import Cluster
-from .job import resident
-from .tables import markdown, publish
+from lowrank_tools.report.metrics import FILE_NAME, read_metrics
+from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.probe import Probe, batch, train_step
 
 SAVE_EVERY = 2
 

@@ -13,10 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import fsdp_lowrank
-from lowrank_tools.models import lr_factor
-
-from .ledger import Ledger
-from .tables import RESULTS, markdown, publish
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.tables import RESULTS, markdown, publish
+from lowrank_tools.training.models import lr_factor
 
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 Batch = dict[str, torch.Tensor]

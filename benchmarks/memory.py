@@ -4,13 +4,13 @@ import argparse
 import os
 from dataclasses import replace
 
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
-from lowrank_tools.backends import Setup
-from lowrank_tools.models import PRESETS
+from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.models import PRESETS
 
-from . import job
-from .cluster import Cluster
-from .tables import markdown, publish
+from .harness import job
 
 
 def peak(model: str, ranks: int, setup: Setup) -> int:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 import fsdp_lowrank
-from lowrank_tools import models, units
-from lowrank_tools.estimate import step_operations
-
-from .job import reserve_memory
-from .tables import markdown, publish
+from benchmarks.harness.job import reserve_memory
+from benchmarks.harness.tables import markdown, publish
+from lowrank_tools import units
+from lowrank_tools.planner.estimate import step_operations
+from lowrank_tools.training import models
 
 STEPS = 12
 

@@ -4,13 +4,12 @@ import json
 from statistics import fmean
 from typing import Any
 
+from benchmarks.harness.contestants import OURS
+from benchmarks.harness.speed_report import RESULTS_FILE, compute, seconds
+from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
-from lowrank_tools.estimate import DENSE_OVERLAP, Hardware, Workload
-from lowrank_tools.shapes import describe_model
-
-from .contestants import OURS
-from .speed_report import RESULTS_FILE, compute, seconds
-from .tables import markdown, publish
+from lowrank_tools.planner.estimate import DENSE_OVERLAP, Hardware, Workload
+from lowrank_tools.planner.shapes import describe_model
 
 DENSE = {"stock DDP": DENSE_OVERLAP, "stock HSDP": 0.0}
 """With what each overlaps. FSDP has no streams on CPU, so it waits for every transfer."""

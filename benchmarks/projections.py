@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lowrank_tools import plan, units
-
-from .tables import markdown, publish
+from benchmarks.harness.tables import markdown, publish
+from lowrank_tools import units
+from lowrank_tools.commands import plan
 
 # arXiv 2602.08007, Table 3: rank, embedding rank, and GB a step of AdamW, of TSR-Adam, and at its peak.
 PAPER = {

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from .ledger import Ledger
-from .quality_report import write_report
-from .quality_run import Run, open_results
-from .tables import RESULTS
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.quality_report import write_report
+from benchmarks.harness.quality_run import Run, open_results
+from benchmarks.harness.tables import RESULTS
 
 SMALL, LARGE = "micro", "tiny"
 BUDGETS = (10, 30, 100)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from lowrank_tools.models import PRESETS, Preset
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD
+from benchmarks.harness.network import Network
+from benchmarks.harness.speed_report import RESULTS_FILE, ROUND_TRIP_MS, write_report
+from lowrank_tools.training.models import PRESETS, Preset
 
-from . import job
-from .cluster import Cluster
-from .contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD
-from .network import Network
-from .speed_report import RESULTS_FILE, ROUND_TRIP_MS, write_report
+from .harness import job
 
 MODEL, TOKENS_PER_RANK = "10m", 32
 HEAP = 6 << 30

@@ -3,16 +3,16 @@
 import argparse
 from dataclasses import dataclass, replace
 
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.network import Network
+from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
-from lowrank_tools.backends import BACKENDS, DTYPES, Setup
-from lowrank_tools.estimate import sent_bytes
-from lowrank_tools.models import PRESETS
-from lowrank_tools.shapes import describe_model
+from lowrank_tools.planner.estimate import sent_bytes
+from lowrank_tools.planner.shapes import describe_model
+from lowrank_tools.training.backends import BACKENDS, DTYPES, Setup
+from lowrank_tools.training.models import PRESETS
 
-from . import job
-from .cluster import Cluster
-from .network import Network
-from .tables import markdown, publish
+from .harness import job
 
 
 @dataclass

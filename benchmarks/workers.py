@@ -6,13 +6,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from lowrank_tools import models
-from lowrank_tools.backends import Setup, prepare
-from lowrank_tools.tokens import Windows
-
-from .cluster import Cluster
-from .quality_run import VALIDATION_WINDOWS, novels
-from .tables import markdown, publish
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.quality_run import VALIDATION_WINDOWS, novels
+from benchmarks.harness.tables import markdown, publish
+from lowrank_tools.data.tokens import Windows
+from lowrank_tools.training import models
+from lowrank_tools.training.backends import Setup, prepare
 
 WORKERS, STEPS = 4, 600
 

@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 
-from lowrank_core.collectives import Group
+from lowrank_core.comm.collectives import Group
 
 
 def install(engine_class: Any) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from lowrank_core import LowRankError
-from lowrank_core.checkpoint import rank_record, restore
-from lowrank_core.collectives import world_rank, world_size
+from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.errors import on_every_rank, require_agreement
-from lowrank_core.folders import SUFFIX, read_file, write_durably, write_save
-from lowrank_core.state import SAME_CHECKPOINT
+from lowrank_core.storage.checkpoint import rank_record, restore
+from lowrank_core.storage.folders import SUFFIX, read_file, write_durably, write_save
+from lowrank_core.storage.pieces import SAME_CHECKPOINT
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.topology import from_node_size
 from lowrank_core.errors import on_every_rank
+from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import adamw_groups
-from lowrank_core.topology import from_node_size
-from lowrank_core.unsharded import unsharded_layout
 
 from . import checkpoint
 from ._deepspeed import EngineSeams

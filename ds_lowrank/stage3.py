@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lowrank_core.collectives import world, world_rank, world_size
-from lowrank_core.collector import Collector
+from lowrank_core.comm.collectives import world, world_rank, world_size
+from lowrank_core.comm.replicas import reconcile
+from lowrank_core.comm.topology import Topology, spanning_warning
 from lowrank_core.errors import require_agreement
-from lowrank_core.replicas import reconcile
-from lowrank_core.selection import Describer, distinct_parameters
-from lowrank_core.shard import Layout, Shard, persistent_buffers
+from lowrank_core.layout.gradients import Collector
+from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
+from lowrank_core.layout.unsharded import take_gradients
+from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.spans import Span, even_share
-from lowrank_core.topology import Topology, spanning_warning
-from lowrank_core.unsharded import take_gradients
 
 from . import _deepspeed
 

@@ -1,7 +1,7 @@
 """lowrank for FSDP2, FSDP1, DDP and a single process: `optimizer = fsdp_lowrank.wrap(model, lr=3e-3)`."""
 
 from lowrank_core import LowRankError
-from lowrank_core.checkpoint import load_checkpoint, save_checkpoint
+from lowrank_core.storage.checkpoint import load_checkpoint, save_checkpoint
 
 from .fsdp1 import comm_hook
 from .optimizer import wrap

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowrank_core.checkpoint import rank_record, restore, write_rank_record
-from lowrank_core.folders import read_file
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.stats import innermost
+from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
+from lowrank_core.storage.folders import read_file
 
 Clip = Callable[[list[Tensor], float, float], Tensor | None]
 

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowrank_core import LowRankError
-from lowrank_core.collectives import gather_json, reduce_scatter, world_size
-from lowrank_core.collector import Collector
+from lowrank_core.comm.collectives import gather_json, reduce_scatter, world_size
+from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning
 from lowrank_core.errors import on_every_rank
-from lowrank_core.selection import Describer
-from lowrank_core.shard import Layout, Shard, persistent_buffers
+from lowrank_core.layout.gradients import Collector
+from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
+from lowrank_core.planning.selection import Describer
 from lowrank_core.spans import Span
-from lowrank_core.topology import from_node_size, from_sharding, spanning_warning
 
 from ._torch import FlatMember, FlatUnit, fsdp1_units
 

@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from lowrank_core import LowRankError
-from lowrank_core.collectives import world_size
-from lowrank_core.collector import Collector
+from lowrank_core.comm.collectives import world_size
+from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning, subgroup
 from lowrank_core.errors import on_every_rank
-from lowrank_core.selection import Describer, Parameter, distinct_parameters
-from lowrank_core.shard import Layout, Shard, persistent_buffers
+from lowrank_core.layout.gradients import Collector
+from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
+from lowrank_core.layout.unsharded import take_gradients
+from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
 from lowrank_core.spans import Span, even_share
-from lowrank_core.topology import from_node_size, from_sharding, spanning_warning, subgroup
-from lowrank_core.unsharded import take_gradients
 
 from . import _torch
 

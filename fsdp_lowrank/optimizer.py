@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lowrank_core import LowRankError
-from lowrank_core.collectives import world_size
-from lowrank_core.engine import is_finite
+from lowrank_core.comm.collectives import world_size
+from lowrank_core.comm.topology import from_node_size
+from lowrank_core.engine.engine import is_finite
 from lowrank_core.errors import on_every_rank, require_agreement
+from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
-from lowrank_core.topology import from_node_size
-from lowrank_core.unsharded import unsharded_layout
 
 from . import _huggingface, _torch
 from .fsdp1 import FlatModel

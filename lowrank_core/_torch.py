@@ -5,7 +5,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import nn
 
-from .collectives import collective_device
+from lowrank_core.comm.collectives import collective_device
 
 
 def timeout_of_default_group() -> timedelta:

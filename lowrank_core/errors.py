@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .collectives import gather_json
+from lowrank_core.comm.collectives import gather_json
 
 
 class LowRankError(ValueError):

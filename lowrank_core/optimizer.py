@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from . import state
-from .collectives import world_rank
-from .engine import Engine
+from lowrank_core.comm.collectives import world_rank
+from lowrank_core.comm.replicas import reconcile
+from lowrank_core.engine.engine import Engine
+from lowrank_core.engine.pending import Averages
+from lowrank_core.layout.shard import Layout
+
 from .errors import LowRankError, on_every_rank, require_agreement
-from .exchange import Averages
-from .replicas import reconcile
 from .settings import read_settings
-from .shard import Layout
 from .stats import Stats, add_to_trainer_logs
+from .storage import pieces as state
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from lowrank_core import LowRankError
 
@@ -19,6 +20,10 @@ COMMANDS = {
 }
 
 
+def command_module(name: str) -> ModuleType:
+    return importlib.import_module("lowrank_tools.train" if name == "train" else f"lowrank_tools.commands.{name}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if len(arguments) > 1 and arguments[0].startswith("--local_rank="):  # The deepspeed launcher puts it first.
@@ -29,11 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for name, purpose in COMMANDS.items():
             subparser = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
             if arguments[:1] == [name]:
-                module = importlib.import_module(f"lowrank_tools.{name}")
+                module = command_module(name)
                 module.add_arguments(subparser)
         args = parser.parse_args(arguments)
         if getattr(args, "workers", 1) > 1 and "RANK" not in os.environ:
-            from .launch import spawn
+            from lowrank_tools.training.launch import spawn
 
             return spawn(args.workers, arguments)
         return module.run(args) or 0

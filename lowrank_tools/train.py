@@ -10,18 +10,19 @@ import torch
 from torch import nn
 
 from lowrank_core import LowRankError
-from lowrank_core.collectives import world_rank, world_size
+from lowrank_core.comm.collectives import world_rank, world_size
+from lowrank_core.comm.topology import resolve_node_size
 from lowrank_core.errors import on_every_rank, require_agreement
-from lowrank_core.topology import resolve_node_size
+from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
+from lowrank_tools.data.tokens import Corpus, cache_tokens, is_cache, load_tokenizer
+from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare
+from lowrank_tools.training.launch import process_group, say
+from lowrank_tools.training.loop import Intervals, Loop
+from lowrank_tools.training.model_folder import replace_model_folder
+from lowrank_tools.training.recipe import make_recipe, preset_of
 
-from . import models, units
-from .arguments import add_launch, add_settings, add_text, at_least, positive
-from .backends import BACKENDS, DTYPES, Trainee, prepare
-from .launch import process_group, say
-from .loop import Intervals, Loop
-from .model_folder import replace_model_folder
-from .recipe import make_recipe, preset_of
-from .tokens import Corpus, cache_tokens, is_cache, load_tokenizer
+from . import units
+from .training import models
 
 STOPPED = 143
 """The exit status after a signal, so that a scheduler does not take the run for finished."""

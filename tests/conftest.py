@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from benchmarks import network
-from benchmarks.cluster import Cluster
+from benchmarks.harness import network
+from benchmarks.harness.cluster import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -18,8 +18,8 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 import fsdp_lowrank
 from ds_lowrank._deepspeed import avoid_compiling
 from lowrank_core.stats import innermost
-from lowrank_tools import models
-from lowrank_tools.probe import batch
+from lowrank_tools.training import models
+from lowrank_tools.training.probe import batch
 
 CONFIG = json.loads((Path(__file__).parents[1] / "configs/zero2-trainer.json").read_text())
 DATA = [{"input_ids": tokens, "labels": tokens} for tokens in batch(0, 256)]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lowrank_tools.backends import BACKENDS, Setup, prepare
-from lowrank_tools.probe import SETTINGS, Probe, batch, train_step
+from lowrank_tools.training.backends import BACKENDS, Setup, prepare
+from lowrank_tools.training.probe import SETTINGS, Probe, batch, train_step
 
 
 def cases(*worlds, backends=BACKENDS):

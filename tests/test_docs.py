@@ -1,5 +1,4 @@
 import argparse
-import importlib
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lowrank_core.settings import Settings
-from lowrank_tools.cli import COMMANDS
+from lowrank_tools.cli import COMMANDS, command_module
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,7 +33,7 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_documented_commands_use_flags_that_exist(command):
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"lowrank_tools.{command}").add_arguments(parser)
+    command_module(command).add_arguments(parser)
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", "")
     uses = re.findall(rf"lowrank(?:_tools)?[ .]{command}\b([^`\n]*)", text)
     assert uses and set(re.findall(r"--[\w-]+", " ".join(uses))) <= set(re.findall(r"--[\w-]+", parser.format_help()))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cluster import Cluster
+from benchmarks.harness.cluster import Cluster
 from lowrank_tools.cli import main
-from lowrank_tools.launch import free_port
-from lowrank_tools.metrics import read_metrics
+from lowrank_tools.report.metrics import read_metrics
+from lowrank_tools.training.launch import free_port
 from tests.huggingface import fresh
 
 ROOT = Path(__file__).parents[1]

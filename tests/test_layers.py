@@ -30,7 +30,7 @@ def nodes(path):
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_imports_point_down(package):
-    for path in (ROOT / package).glob("*.py"):
+    for path in (ROOT / package).rglob("*.py"):
         modules = [alias.name for node in nodes(path) if isinstance(node, ast.Import) for alias in node.names]
         modules += [node.module for node in nodes(path) if isinstance(node, ast.ImportFrom) and not node.level]
         assert not {module.split(".")[0] for module in modules} & FORBIDDEN[package], path
@@ -38,7 +38,7 @@ def test_imports_point_down(package):
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_private_attributes_of_other_objects_are_used_only_in_the_private_modules(package):
-    for path in (ROOT / package).glob("[a-z]*.py"):
+    for path in (ROOT / package).rglob("[a-z]*.py"):
         for node in nodes(path):
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
                 assert ast.unparse(node.value) == "self", f"{path}:{node.lineno}"

@@ -19,8 +19,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.folders import read_file
-from lowrank_tools.probe import Probe
+from lowrank_core.storage.folders import read_file
+from lowrank_tools.training.probe import Probe
 from tests.backends import stored_runs
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from benchmarks.cluster import Cluster
-from lowrank_tools import models
-from lowrank_tools.backends import Setup, prepare
-from lowrank_tools.probe import batch
+from benchmarks.harness.cluster import Cluster
+from lowrank_tools.training import models
+from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.probe import batch
 
 CURVES = Path(__file__).with_name("golden.json")
 RUNS = {

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import ds_lowrank
 from lowrank_core import LowRankError
-from lowrank_tools import models
+from lowrank_tools.training import models
 from tests.huggingface import CONFIG, DATA, bare, fresh, llama, make_trainer, route
 
 ROUTES = ["zero2", "zero3", "fsdp2", "fsdp1", "ddp"]
@@ -88,7 +88,7 @@ def bytes_in_steps_5_to_16():
 @pytest.mark.parametrize(("name", "node_size"), [("zero2", 1), ("fsdp2", 2)])
 def test_trainer_sends_what_lowrank_train_does(machines, tmp_path, name, node_size):
     from benchmarks.traffic import measure
-    from lowrank_tools.backends import Setup
+    from lowrank_tools.training.backends import Setup
 
     cluster = machines(2, node_size)
     cluster.run(set_up_for_counting, name, node_size, tmp_path)

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core import parcels
-from lowrank_core.matrices import BASES
-from lowrank_tools.backends import Setup
-from lowrank_tools.probe import TOLERANCE, Follower, Probe, batch, distance_from_reference, train_step
+from lowrank_core.engine.compressor import BASES
+from lowrank_core.planning import parcels
+from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.probe import TOLERANCE, Follower, Probe, batch, distance_from_reference, train_step
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
 ALL = ("1", "2", "3", "2x2")

@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.traffic import Traffic, measure
-from lowrank_tools.backends import Setup
-from lowrank_tools.estimate import sent_bytes
-from lowrank_tools.shapes import describe_model
+from lowrank_tools.planner.estimate import sent_bytes
+from lowrank_tools.planner.shapes import describe_model
+from lowrank_tools.training.backends import Setup
 from tests.layouts import DISTINCT
 
 MODEL, STEPS = "tiny", 12

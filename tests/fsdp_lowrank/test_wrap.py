@@ -19,8 +19,8 @@ from torch.nn.utils import clip_grad_norm_
 
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
-from lowrank_tools.backends import Setup
-from lowrank_tools.probe import SETTINGS, TOLERANCE, Block, Follower, Probe, batch, distance_from_reference
+from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.probe import SETTINGS, TOLERANCE, Block, Follower, Probe, batch, distance_from_reference
 from tests.layouts import cases, probe, train
 
 TORCH = ("fsdp2", "fsdp1", "ddp")

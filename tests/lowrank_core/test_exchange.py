@@ -5,15 +5,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core import parcels, wire
-from lowrank_core.plan import make_plan
-from lowrank_core.selection import Parameter
+from lowrank_core.comm import message as wire
+from lowrank_core.comm.message import Message
+from lowrank_core.comm.topology import from_node_size
+from lowrank_core.planning import parcels
+from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
-from lowrank_core.topology import from_node_size
-from lowrank_core.wire import Message
-from lowrank_tools import models
-from lowrank_tools.backends import Setup, prepare
-from lowrank_tools.probe import Probe, batch
+from lowrank_tools.training import models
+from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.probe import Probe, batch
 from tests.layouts import cases, everything, identical, probe, train
 
 

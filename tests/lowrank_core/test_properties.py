@@ -9,15 +9,17 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fsdp_lowrank
-from lowrank_core import codec, method, spans
-from lowrank_core.grad_norm import CountSketch
-from lowrank_core.plan import make_plan
-from lowrank_core.schedule import Schedule
-from lowrank_core.selection import Parameter
+from lowrank_core import spans
+from lowrank_core.comm import codec
+from lowrank_core.method import refresh as method
+from lowrank_core.method.norm_sketch import CountSketch
+from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.schedule import Schedule
+from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import Span
-from lowrank_core.state import assemble, covers, part
-from lowrank_tools.probe import Follower
+from lowrank_core.storage.pieces import assemble, covers, part
+from lowrank_tools.training.probe import Follower
 
 seeds = st.integers(0, 1000)
 

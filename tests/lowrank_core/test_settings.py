@@ -4,7 +4,7 @@ from torch import nn
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_tools.probe import Probe, batch
+from lowrank_tools.training.probe import Probe, batch
 
 
 @pytest.mark.parametrize(

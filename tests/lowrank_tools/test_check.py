@@ -3,9 +3,9 @@ from contextlib import redirect_stdout
 from io import StringIO
 from unittest import mock
 
-from lowrank_core import method
-from lowrank_tools.backends import BACKENDS
+from lowrank_core.method import refresh as method
 from lowrank_tools.cli import main
+from lowrank_tools.training.backends import BACKENDS
 
 
 def check(*flags):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from lowrank_core import LowRankError
-from lowrank_tools.config_file import read_config
-from lowrank_tools.text import PIECE_CHARACTERS, read_pieces
-from lowrank_tools.tokens import Corpus, Windows, cache_tokens
+from lowrank_tools.data.text import PIECE_CHARACTERS, read_pieces
+from lowrank_tools.data.tokens import Corpus, Windows, cache_tokens
+from lowrank_tools.training.config_file import read_config
 
 TEXT = "Café, naïve.\nA second line.\n" * 6000 + "End"
 SAVED = {

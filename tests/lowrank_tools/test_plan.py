@@ -3,8 +3,8 @@ import json
 import pytest
 
 from benchmarks import planned_time
+from benchmarks.harness.speed_report import RESULTS_FILE
 from benchmarks.projections import LLAMA_70B
-from benchmarks.speed_report import RESULTS_FILE
 from lowrank_core import LowRankError
 from lowrank_tools import units
 from lowrank_tools.cli import main

@@ -13,12 +13,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.cluster import Cluster
 from benchmarks.faults import kill_repeatedly, wait_for_step
-from lowrank_tools.backends import BACKENDS
+from benchmarks.harness.cluster import Cluster
 from lowrank_tools.cli import main
-from lowrank_tools.launch import free_port
-from lowrank_tools.metrics import read_metrics
+from lowrank_tools.report.metrics import read_metrics
+from lowrank_tools.training.backends import BACKENDS
+from lowrank_tools.training.launch import free_port
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,0 +1,126 @@
+"""Real ranks over Gloo, which run one function after another. The benchmarks and the tests both use them."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lowrank_tools.training.launch import free_port
+
+from .network import INTERFACE, Network
+
+# Ranks are forked from a process that has done the imports, which take ten seconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["benchmarks.harness.preload"])
+
+
+class RankError(Exception):
+    pass
+
+
+def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None, timeout: float) -> None:
+    if namespace:
+        with open(namespace) as file:
+            if ctypes.CDLL(None).setns(file.fileno(), 0):
+                raise OSError(f"Cannot enter {namespace}")
+    gc.freeze()  # DeepSpeed collects garbage often, and would walk through all the imports each time.
+    os.environ.update(environment)
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.set_num_threads(1)
+    if gpus := environment["CUDA_VISIBLE_DEVICES"]:
+        torch.cuda.set_device(int(environment["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if gpus else "gloo", timeout=timedelta(seconds=timeout))
+    while True:
+        try:
+            function, args = pipe.recv()
+        except EOFError:
+            return
+        try:
+            result = function(*args)
+        except BaseException:
+            result = RankError(traceback.format_exc())
+        pipe.send_bytes(pickle.dumps(result))  # `send` would put tensors in shared memory.
+
+
+class Cluster:
+    def __init__(
+        self, nodes: int, node_size: int = 1, network: Network | None = None, timeout: float = 120, gpus: bool = False
+    ) -> None:
+        """With a `network`, the nodes are machines on it. Without, all ranks share one machine."""
+        self.size, self.network, self._pipes, self.processes = nodes * node_size, network, [], []
+        shared = {
+            "WORLD_SIZE": self.size,
+            "MASTER_PORT": free_port(),
+            "GLOO_SOCKET_IFNAME": INTERFACE if network else "lo",
+        }
+        shared |= {"MASTER_ADDR": network.address(0) if network else "127.0.0.1"}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.size))))
+        shared |= {"CUDA_VISIBLE_DEVICES": visible if gpus else ""}
+        for rank in range(self.size):
+            node, local = divmod(rank, node_size) if network else (0, rank)
+            own = {
+                key: str(value)
+                for key, value in (shared | {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}).items()
+            }
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(target=_serve, args=(theirs, own, network and network.namespace(node), timeout))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self.processes.append(process)
+
+    def start(self, function: Callable[..., Any], *args: Any) -> None:
+        for pipe in self._pipes:
+            pipe.send((function, args))
+
+    def result(self, rank: int, seconds: float = 600) -> Any:
+        if not self._pipes[rank].poll(seconds):
+            raise RankError(f"Rank {rank} gave no answer in {seconds:g} s")
+        return self._pipes[rank].recv()
+
+    def run(self, function: Callable[..., Any], *args: Any, seconds: float = 600) -> list[Any]:
+        """Each rank's result of `function(*args)`. A failure on any rank closes the cluster."""
+        self.start(function, *args)
+        results: dict[int, Any] = {}
+        deadline = time.monotonic() + seconds
+        try:
+            while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+                if not (ready := wait(waiting, deadline - time.monotonic())):
+                    raise RankError(f"Only ranks {sorted(results)} answered in {seconds:g} s")
+                rank = self._pipes.index(ready[0])  # type: ignore[arg-type]
+                results[rank] = self.result(rank)
+                if isinstance(results[rank], RankError):
+                    raise RankError(f"On rank {rank}: {results[rank]}")
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in range(self.size)]
+
+    def count(self, function: Callable[..., Any], *args: Any) -> tuple[float, list[Any]]:
+        """The bytes that a node sent while the function ran, by the kernel's counters, and the results."""
+        assert self.network is not None
+        before, results = self.network.sent(), self.run(function, *args)
+        return self.network.sent() - before, results
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes = []
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Moves bytes, and knows no matrices: collectives in a node, agreement, and the link between nodes."""

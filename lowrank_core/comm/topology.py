@@ -1,0 +1,118 @@
+"""The two process groups: ranks that share a node (fast), and their counterparts on the other nodes (slow)."""
+
+import os
+import socket
+import warnings
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch.distributed as dist
+
+from lowrank_core._torch import timeout_of_default_group
+from lowrank_core.errors import LowRankError
+from lowrank_core.spans import Span, even_share
+
+from .collectives import Group, gather_json, position, size, world_rank, world_size
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Dense traffic stays in `fast`. Only cores and sketches cross `slow`. `None` is a group of one."""
+
+    fast: Group = None
+    slow: Group = None
+
+    @property
+    def node_size(self) -> int:
+        return size(self.fast)
+
+    @property
+    def local_rank(self) -> int:
+        return position(self.fast)
+
+    @property
+    def nodes(self) -> int:
+        return size(self.slow)
+
+    @property
+    def node(self) -> int:
+        return position(self.slow)
+
+    def share(self, numel: int) -> Span:
+        """This rank's even share of something that its node holds."""
+        return even_share(numel, self.node_size, self.local_rank)
+
+
+def machines() -> list[int]:
+    """The number of ranks on each machine, in rank order, as the launcher started them."""
+    launcher_node = os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK") or os.environ.get("SLURM_NODEID")
+    return [len(list(ranks)) for _, ranks in groupby(gather_json(launcher_node or socket.gethostname()))]
+
+
+_groups: dict[tuple[Group, tuple[tuple[int, ...], ...]], Group] = {}
+
+
+def subgroup(members: list[list[int]]) -> dist.ProcessGroup:
+    """This rank's group in a partition of the world. Collective. Cached, since each group costs sockets."""
+    key = (dist.group.WORLD, tuple(map(tuple, members)))
+    if key not in _groups:
+        # A new group would otherwise wait the back end's default time for a dead peer, not the user's.
+        _groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout=timeout_of_default_group())
+    group = _groups[key]
+    assert group is not None
+    return group
+
+
+def from_nodes(nodes: list[list[int]]) -> Topology:
+    """`nodes[j][k]` is the global rank at position k of node j."""
+    across = [list(ranks) for ranks in zip(*nodes)]
+    return Topology(subgroup(nodes) if len(across) > 1 else None, subgroup(across) if len(nodes) > 1 else None)
+
+
+def resolve_node_size(node_size: int | None) -> int:
+    """`None` means one node a machine, or one a rank when there is a single machine. Collective."""
+    ranks = world_size()
+    if node_size is None:
+        counts = machines()
+        if len(set(counts)) > 1:
+            raise LowRankError(
+                f"The nodes are of unequal size: they run {counts} ranks. Start as many ranks on each, or set "
+                "node_size to a number that divides them all (1 always works)."
+            )
+        node_size = counts[0] if len(counts) > 1 else 1
+    if ranks % node_size:
+        raise LowRankError(
+            f"node_size is {node_size}, which does not divide the {ranks} ranks. Set it to the ranks on each node."
+        )
+    return node_size
+
+
+def from_node_size(node_size: int | None) -> Topology:
+    """Nodes of consecutive ranks."""
+    node_size = resolve_node_size(node_size)
+    return from_nodes([list(range(first, first + node_size)) for first in range(0, world_size(), node_size)])
+
+
+def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> Topology:
+    """For a framework that has already chosen the nodes, by sharding the model inside each."""
+    if node_size not in (None, len(nodes[0])):
+        raise LowRankError(
+            f"node_size is {node_size}, but the model is sharded over {len(nodes[0])} ranks. Leave node_size out. {fix}"
+        )
+    hosts = [host for host, count in enumerate(machines()) for _ in range(count)]
+    if any(hosts[ranks[0]] != hosts[ranks[-1]] for ranks in nodes) and world_rank() == 0:
+        warnings.warn(
+            f"A shard group spans several machines, so dense traffic crosses between them. {fix}", stacklevel=1
+        )
+    return from_nodes(nodes)
+
+
+def spanning_warning(fix: str) -> str | None:
+    """What rank 0 should say about a model that is fully sharded over several machines. Collective."""
+    count = len(machines())
+    if count == 1 or world_rank():
+        return None
+    return (
+        f"The model is sharded across {count} nodes, so its weights cross the slow link in every forward and backward "
+        f"pass and lowrank can save only about a third of the traffic. {fix}"
+    )

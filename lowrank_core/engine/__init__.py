@@ -1,0 +1,1 @@
+"""One step, the same on every back end."""

@@ -1,0 +1,123 @@
+"""Each matrix's rank and refresh rate, and the bytes that they cost. Pure arithmetic on shapes, fixed at the start."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowrank_core.comm.message import wire_bytes
+from lowrank_core.errors import LowRankError
+from lowrank_core.method.norm_sketch import bucket_count
+from lowrank_core.settings import Settings
+
+from .selection import Parameter, select_matrices
+
+DEFAULT_BITS_PER_PARAMETER = 32 / 30
+"""The default budget: a thirtieth of an fp32 all-reduce, and so a fifteenth of a 16-bit one."""
+TIGHT_BITS_PER_PARAMETER = 0.45
+"""Under this budget, twice the rank at 2 bits trains better than 4 bits."""
+REFRESH_EVERY, EMBEDDING_REFRESH_EVERY = 3, 2
+OVERSAMPLING = 5
+"""Of the published recipe's sketches."""
+
+
+@dataclass(frozen=True)
+class MatrixPlan:
+    rows: int
+    columns: int
+    rank: int
+    refresh_every: int
+    adaptive: bool
+    scale: float
+    bits: int
+    published: bool
+
+    @property
+    def core_bytes(self) -> int:
+        return wire_bytes(self.rank**2, self.bits)
+
+    @property
+    def sketch_bytes(self) -> tuple[int, int]:
+        """For the left basis and for the right."""
+        width = min(self.rank + OVERSAMPLING, self.rows, self.columns) if self.published else self.rank
+        return wire_bytes(self.rows * width, self.bits), wire_bytes(self.columns * width, self.bits)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.core_bytes + 2 * sum(self.sketch_bytes) if self.published else max(self.sketch_bytes)
+
+    @property
+    def average_bytes(self) -> float:
+        if self.published:
+            return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every
+        return self.core_bytes + (sum(self.sketch_bytes) - 2 * self.core_bytes) / self.refresh_every
+
+
+@dataclass(frozen=True)
+class Plan:
+    matrices: dict[str, MatrixPlan]
+    dense_bits: int
+    norm_bits: int
+    fixed_bytes: int
+    """A step's bytes for the dense parameters and the gradient norm."""
+    all_reduce_bytes: int
+    """What a dense all-reduce would carry."""
+
+    @property
+    def average_bytes(self) -> float:
+        return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
+
+
+def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> Plan:
+    """`element_size` is the bytes that dense training would send for each number of a gradient."""
+    numel = sum(p.numel for p in parameters)
+    budget = 8 * element_size / settings.compression if settings.compression else DEFAULT_BITS_PER_PARAMETER
+    bits = settings.wire_bits or (2 if budget < TIGHT_BITS_PER_PARAMETER else 4)
+    dense_bits, norm_bits = max(bits, 16), max(bits, 8)
+    candidates = select_matrices(parameters, settings)
+
+    def plan_at(bits_per_parameter: float) -> Plan:
+        matrices = {p.name: _plan_matrix(p, settings, bits, p.numel * bits_per_parameter / 8) for p in candidates}
+        for p in candidates:
+            if matrices[p.name].average_bytes >= wire_bytes(p.numel, dense_bits) and not settings.compress:
+                del matrices[p.name]
+        fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
+        if matrices:
+            fixed += wire_bytes(bucket_count(sum(p.numel for p in candidates if p.name in matrices)), norm_bits)
+        return Plan(matrices, dense_bits, norm_bits, fixed, numel * element_size)
+
+    # The margin pays for the first steps, which refresh everything, and for the checks.
+    allowance = 0.99 * numel * budget / 8
+    smallest = plan_at(0)
+    if settings.compression and smallest.average_bytes > allowance:
+        raise LowRankError(
+            f"'compression' is {settings.compression:g}, but with these settings the model reaches at most "
+            f"{int(0.99 * smallest.all_reduce_bytes / smallest.average_bytes)}. Lower it, or leave less dense."
+        )
+    if not settings.compression and smallest.fixed_bytes > allowance / 2:
+        return plan_at(budget)  # Much is dense: the default must not starve the matrices to make up for that.
+    low, high = 0.0, 2 * budget
+    for _ in range(16):
+        middle = (low + high) / 2
+        low, high = (middle, high) if plan_at(middle).average_bytes <= allowance else (low, middle)
+    return plan_at(low)
+
+
+def _plan_matrix(parameter: Parameter, settings: Settings, bits: int, allowance: float) -> MatrixPlan:
+    rows, columns = parameter.matrix_shape
+    rank, every, scale, default_every = settings.rank, settings.refresh_every, settings.scale, REFRESH_EVERY
+    if parameter.embedding:
+        rank, every = settings.embedding_rank or rank, settings.embedding_refresh_every or every
+        scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
+    adaptive = every is None and not parameter.embedding
+
+    def at(rank: int) -> MatrixPlan:
+        return MatrixPlan(rows, columns, rank, every or default_every, adaptive, scale, bits, settings.published)
+
+    side = min(rows, columns)
+    if rank:
+        return at(min(rank, side))
+    # Without a stated budget the rank is capped, so that bases stay small beside the moments that they replace.
+    low, high = 1, side if settings.compression else min(side, max(128, side // 8))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if at(middle).average_bytes <= allowance else (low, middle - 1)
+    return at(low)

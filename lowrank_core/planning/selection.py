@@ -1,0 +1,101 @@
+"""Which parameters are matrices to compress."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from math import prod
+
+from torch import nn
+
+from lowrank_core.errors import LowRankError
+from lowrank_core.settings import Settings
+
+THIN = 32
+"""A matrix with a side shorter than this stays dense: a core would keep little of it and save next to nothing."""
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_HEADS = {"lm_head", "embed_out", "output", "head"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What planning needs to know of a parameter."""
+
+    name: str
+    shape: tuple[int, ...]
+    embedding: bool = False
+    """An embedding or an output head."""
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied weight."""
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """A stack of experts (experts, m, n) is one tall matrix; a convolution is (outputs, everything else)."""
+        if len(self.shape) == 3 and self.shape[2] >= THIN:
+            return self.shape[0] * self.shape[1], self.shape[2]
+        return self.shape[0], prod(self.shape[1:])
+
+
+def clean_name(name: str) -> str:
+    """The name without what FSDP, activation checkpointing and torch.compile put in it."""
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPERS)
+
+
+class Describer:
+    """Works out a parameter's role from the modules that own it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {clean_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        self._vocabularies = {m.num_embeddings for m in self._modules.values() if isinstance(m, nn.Embedding)}
+
+    def __call__(self, names: Sequence[str], shape: Sequence[int]) -> Parameter:
+        name, *aliases = map(clean_name, names)
+        embedding = any(self._is_embedding(owner.rpartition(".")[0], shape) for owner in (name, *aliases))
+        return Parameter(name, tuple(shape), embedding and len(shape) == 2, tuple(aliases))
+
+    def _is_embedding(self, path: str, shape: Sequence[int]) -> bool:
+        if isinstance(self._modules.get(path), nn.Embedding | nn.EmbeddingBag):
+            return True
+        # A head has a row for each token. So may a hidden layer, by chance, but that sits in a numbered block.
+        parts = path.split(".")
+        outside_blocks = parts[-1] in _HEADS or not any(part.isdigit() for part in parts)
+        return outside_blocks and len(shape) == 2 and shape[0] in self._vocabularies
+
+
+def distinct_parameters(model: nn.Module) -> Iterator[tuple[list[str], nn.Parameter]]:
+    """Each parameter once, with all its names."""
+    found: dict[nn.Parameter, list[str]] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        found.setdefault(param, []).append(name)
+    return ((names, param) for param, names in found.items())
+
+
+def _matching(parameters: Sequence[Parameter], patterns: Sequence[str], setting: str) -> set[str]:
+    """A pattern is a glob over the whole name, or over any run of its dotted parts."""
+    matched = set()
+    for pattern in patterns:
+        hits = {
+            p.name for p in parameters if any(fnmatchcase(f".{n}.", f"*.{pattern}.*") for n in (p.name, *p.aliases))
+        }
+        if not hits:
+            examples = ", ".join([p.name for p in parameters if len(p.shape) > 1][:3])
+            raise LowRankError(
+                f"The pattern {pattern!r} in {setting!r} matches no trainable parameter. Patterns are globs "
+                f"(* and ?), not regular expressions, over names such as {examples}."
+            )
+        matched |= hits
+    return matched
+
+
+def select_matrices(parameters: Sequence[Parameter], settings: Settings) -> list[Parameter]:
+    dense, forced = _matching(parameters, settings.dense, "dense"), _matching(parameters, settings.compress, "compress")
+    if dense & forced:
+        raise LowRankError(f"{min(dense & forced)} matches both 'dense' and 'compress'. Narrow one of the patterns.")
+    candidates = [p for p in parameters if len(p.shape) > 1 and p.numel and p.name not in dense]
+    if forced and not forced & {p.name for p in candidates}:
+        raise LowRankError(f"'compress' matches only vectors, such as {min(forced)}. Only matrices can be compressed.")
+    return [p for p in candidates if p.name in forced or (min(p.matrix_shape) >= THIN and "lora_" not in p.name)]

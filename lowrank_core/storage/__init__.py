@@ -1,0 +1,1 @@
+"""Stored formats, and the folders that hold them."""

@@ -1,0 +1,171 @@
+"""Bytes, memory and time of a step, by arithmetic. docs/planning.md states the model and how well it holds."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from lowrank_core.comm.message import sent_per_byte
+from lowrank_core.planning.budget import Plan, make_plan
+from lowrank_core.planning.parcels import cut
+from lowrank_core.planning.schedule import PEAK
+from lowrank_core.settings import read_settings
+
+from .shapes import ModelShape
+
+SHARDED = ("zero3", "fsdp2", "fsdp1")
+MEMORY_PASSES = 12
+"""How often lowrank's step reads or writes an fp32 number for each weight. Fused AdamW's does so 7 times."""
+BACKWARD = 2 / 3
+"""Its share of a pass."""
+DENSE_OVERLAP = 0.5
+
+
+def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
+    return _plan_for(shape, json.dumps(settings), element_size)
+
+
+@functools.cache
+def _plan_for(shape: ModelShape, settings: str, element_size: int) -> Plan:
+    return make_plan(shape.parameters, read_settings(json.loads(settings)), element_size)
+
+
+def step_operations(plan: Plan, node_size: int) -> float:
+    """Of one rank's matmuls. Projecting, the residual, lifting and refreshing are shared out; evening out is not."""
+    total = 0.0
+    for matrix in plan.matrices.values():
+        thin = (matrix.rows + matrix.columns) * matrix.rank**2
+        total += (6 * matrix.rows * matrix.columns * matrix.rank + 7 * thin / matrix.refresh_every) / node_size
+        total += 2 * thin
+    return total
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """What one node sends in a step."""
+
+    cores: float
+    """With the sketches and the dense vectors."""
+    peak: float
+    gathers: float
+    all_reduce: float
+
+    @property
+    def total(self) -> float:
+        return self.cores + self.gathers
+
+
+def sent_bytes(
+    shape: ModelShape, settings: dict[str, Any], element_size: int, nodes: int, node_size: int, backend: str
+) -> Bytes:
+    plan, share = plan_for(shape, settings, element_size), sent_per_byte(nodes)
+    gathers = 0.0
+    if backend in SHARDED and node_size == 1:
+        # FSDP gathers blocks for backward too. ZeRO-3 keeps up to 1e9 parameters that it will soon need again.
+        again = max(0, shape.numel - 1e9) if backend == "zero3" else shape.in_blocks
+        gathers = (shape.numel + again) * element_size * share / 2
+    fixed = [m.core_bytes if m.adaptive else m.peak_bytes for m in plan.matrices.values()]
+    everything = plan.fixed_bytes + sum(m.peak_bytes for m in plan.matrices.values())
+    peak = min(everything, max(PEAK * plan.average_bytes, plan.fixed_bytes + sum(fixed)))
+    return Bytes(plan.average_bytes * share, peak * share + gathers, gathers, plan.all_reduce_bytes * share)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    nodes: int
+    node_size: int
+    link: float
+    """Bytes a second that a node can send."""
+    round_trip: float
+    flops: float
+    """Sustained by one device in the forward and backward pass."""
+    step_flops: float
+    """The same for fp32 matmuls."""
+    memory_speed: float
+    memory: float
+
+    @property
+    def goodput(self) -> float:
+        """An Ethernet frame of 1,514 bytes carries 1,448 of TCP's payload."""
+        return self.link * 1448 / 1514
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sent: float
+    peak_sent: float
+    memory: float
+    compute_seconds: float
+    waiting_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.waiting_seconds
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: ModelShape
+    tokens: int
+    """For each device in a step."""
+    element_size: int
+    hardware: Hardware
+
+    @property
+    def pass_seconds(self) -> float:
+        attention = self.shape.layers * self.shape.width * self.shape.sequence_length
+        return 6 * (self.shape.multiplied + attention) * self.tokens / self.hardware.flops
+
+    def _working_memory(self) -> float:
+        """Activations of one sequence with recomputation, its logits, and a block's weights and gradients, twice."""
+        shape = self.shape
+        activations = shape.sequence_length * (
+            self.element_size * shape.width * (shape.layers + 40) + 10 * shape.vocabulary
+        )
+        return activations + 4 * self.element_size * max(shape.in_blocks / shape.layers, shape.width * shape.vocabulary)
+
+    def _weights_and_gradients(self, shards: int, whole_weights: bool) -> float:
+        """With the fp32 master weights of a 16-bit model."""
+        size = self.element_size
+        return self.shape.numel * (size / (1 if whole_weights else shards) + (size + 4 * (size < 4)) / shards)
+
+    def lowrank(self, backend: str, settings: dict[str, Any]) -> Estimate:
+        hardware, plan = self.hardware, plan_for(self.shape, settings, self.element_size)
+        sent = sent_bytes(self.shape, settings, self.element_size, hardware.nodes, hardware.node_size, backend)
+        chosen, matrices = read_settings(settings), plan.matrices.values()
+        compressed = sum(m.rows * m.columns for m in matrices)
+        state = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices) + 2 * (self.shape.numel - compressed)
+        state += compressed * (chosen.residual and not chosen.offload)
+        state -= self.shape.numel * (chosen.offload and self.element_size < 4)
+        memory = (
+            self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + 4 * state / hardware.node_size
+        )
+        if sent.gathers:
+            memory -= self.shape.numel * (self.element_size + 4 * (self.element_size < 4)) * (1 - 1 / hardware.nodes)
+
+        traffic = 4 * MEMORY_PASSES * self.shape.numel / hardware.node_size
+        step = step_operations(plan, hardware.node_size) / hardware.step_flops + traffic / hardware.memory_speed
+        hops = min(2, hardware.nodes - 1)
+        hidden = self._hidden(plan, sent.cores / hardware.goodput / max(1, hops))
+        waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops / 2
+        return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
+
+    def _hidden(self, plan: Plan, first_hop: float) -> float:
+        """The seconds of the first hop that pass before backward is over. Parcels queue for the link."""
+        backward, free_at, hidden = BACKWARD * self.pass_seconds, 0.0, 0.0
+        for parcel in cut(self.shape.parameters, plan):
+            size = sum(plan.matrices[name].average_bytes for name in parcel.matrices)
+            start = max(free_at, parcel.ready * backward)
+            free_at = min(backward, start + first_hop * size / plan.average_bytes)
+            hidden += free_at - start
+        return hidden
+
+    def dense(self, across_nodes: bool, overlap: float) -> Estimate:
+        """AdamW, sharded inside each node or over all devices, with transfers hidden behind `overlap` of the pass."""
+        hardware = self.hardware
+        shards = hardware.node_size * (hardware.nodes if across_nodes else 1)
+        sent = self.shape.numel * self.element_size * sent_per_byte(hardware.nodes) * (1.5 if across_nodes else 1)
+        memory = self._weights_and_gradients(shards, False) + 8 * self.shape.numel / shards + self._working_memory()
+        step, transfer = 4 * 7 * self.shape.numel / shards / hardware.memory_speed, sent / hardware.goodput
+        waiting = max(0, transfer - overlap * self.pass_seconds) + hardware.round_trip * min(2, hardware.nodes - 1)
+        return Estimate(sent, sent, memory, self.pass_seconds + step, waiting)

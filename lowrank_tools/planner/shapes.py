@@ -1,0 +1,55 @@
+"""A model's shapes, read off a copy that holds no weights."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from lowrank_core import LowRankError
+from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
+from lowrank_tools.training.models import PRESETS, model_config
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    parameters: tuple[Parameter, ...]
+    width: int
+    layers: int
+    vocabulary: int
+    sequence_length: int
+    in_blocks: int
+    """Parameters inside the repeated blocks."""
+    multiplied: float
+    """Weights that each token is multiplied by: not the input embedding, nor the experts that it skips."""
+
+    @property
+    def numel(self) -> int:
+        return sum(parameter.numel for parameter in self.parameters)
+
+
+@functools.cache
+def describe_model(source: str) -> ModelShape:
+    """`source` is a preset, a transformers config file, or a folder that holds one."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
+
+    config = model_config(source)
+    builder = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    try:
+        with torch.device("meta"):
+            model = builder.from_config(config, trust_remote_code=False)
+        text = config.get_text_config()
+        width, layers, vocabulary = text.hidden_size, text.num_hidden_layers, text.vocab_size
+    except Exception as error:
+        raise LowRankError(f"No language model can be built from {source}: {error}") from None
+    describe = Describer(model)
+    parameters = tuple(describe(names, param.shape) for names, param in distinct_parameters(model))
+    in_blocks = [p for p in parameters if any(part.isdigit() for part in p.name.split("."))]
+    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
+    used = (getattr(text, "num_experts_per_tok", None) or 1) / experts
+    multiplied = sum(p.numel * (used if ".experts." in p.name else 1) for p in in_blocks) + width * vocabulary
+    preset = PRESETS.get(source.lower())
+    length = preset.sequence_length if preset else min(2048, getattr(text, "max_position_embeddings", 2048))
+    return ModelShape(
+        source, parameters, width, layers, vocabulary, length, sum(p.numel for p in in_blocks), multiplied
+    )

@@ -1,0 +1,1 @@
+"""Metrics files, and the page that `lowrank report` makes of them."""

@@ -1,0 +1,1 @@
+"""Models, back ends and the loop of `lowrank train` and `lowrank check`."""

@@ -1,0 +1,115 @@
+"""Starting workers, joining them in a process group, and ending them with a message instead of a traceback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lowrank_core import LowRankError
+from lowrank_core.comm.collectives import world_rank
+
+JOIN_SECONDS = 1800
+GRACE_SECONDS = 10
+"""How long the others may take to stop by themselves once a worker has failed."""
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def spawn(workers: int, arguments: Sequence[str]) -> int:
+    """Run `lowrank ARGUMENTS` in each of `workers` local processes. Returns the exit status."""
+    devices = torch.cuda.device_count()
+    if 0 < devices < workers:
+        raise LowRankError(
+            f"--workers is {workers}, and the machine has {devices} GPUs. Lower it, or set CUDA_VISIBLE_DEVICES= to "
+            "use the CPU."
+        )
+    shared = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // workers)), **os.environ}
+    shared |= {"WORLD_SIZE": str(workers), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, "-m", "lowrank_tools", *arguments]
+    processes = [
+        subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(workers)
+    ]
+
+    def pass_on(number: int, frame: object) -> None:
+        for process in processes:
+            process.send_signal(number)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the workers too.
+    while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+        time.sleep(0.1)
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        process.kill()
+    status = next(filter(None, statuses), 0)
+    return 128 - status if status < 0 else status
+
+
+@contextmanager
+def process_group(timeout: float) -> Iterator[None]:
+    """Join the launcher's ranks, or be a world of one. `timeout` is the seconds to wait for a peer."""
+    joining = not dist.is_initialized()
+    if joining:
+        _join(timeout)
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("lost a peer", "gloo/transport", "NCCL communicator was aborted")):
+            raise
+        raise LowRankError(
+            f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run the "
+            "same command again to carry on from the last checkpoint."
+        ) from error
+    if joining:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _join(timeout: float) -> None:
+    if "RANK" not in os.environ:
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+        os.environ.update(alone, MASTER_PORT=str(free_port()))
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
+    store = dist.PrefixStore(_fresh_prefix(store, rank, ranks), store)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), store=store, rank=rank, world_size=ranks)
+
+
+def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
+    """torchrun keeps its store over restarts, and with it the addresses of workers that are gone.
+
+    Its count of restarts differs between nodes, so rank 0 hands out a new name, in answer to each rank's random one.
+    """
+    mine, deadline = os.urandom(8).hex(), time.monotonic() + JOIN_SECONDS
+    if rank:
+        store.set(f"asks {rank}", mine)
+        prefix = store.get(f"answer {mine}").decode()
+        store.add(f"answered {prefix}", 1)
+        return prefix
+    while store.add(f"answered {mine}", 0) < ranks - 1:
+        if time.monotonic() > deadline:
+            raise LowRankError(f"Not all {ranks} ranks have joined. Check that every node has started the job.")
+        for other in range(1, ranks):
+            store.set(f"answer {store.get(f'asks {other}').decode()}", mine)
+        time.sleep(0.05)
+    return mine
+
+
+def say(message: str) -> None:
+    if world_rank() == 0:
+        print(message, flush=True)

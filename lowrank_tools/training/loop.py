@@ -1,0 +1,166 @@
+"""The training loop of `lowrank train`."""
+
+import math
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from lowrank_core import LowRankError
+from lowrank_core.comm.collectives import all_gather, collective_device, world, world_rank, world_size
+from lowrank_core.comm.message import sent_per_byte
+from lowrank_core.errors import on_every_rank
+from lowrank_core.spans import ceil_div
+from lowrank_tools import units
+from lowrank_tools.data.tokens import Corpus
+from lowrank_tools.report import metrics
+
+from .backends import DTYPES, Trainee
+from .launch import say
+from .models import lr_factor, next_token_loss
+from .recipe import Recipe
+from .saves import Saves
+
+MEET_SECONDS = 2.0
+"""Ranks meet to log, and to learn of a signal. That costs a round trip, so quick steps do not each have one."""
+CAPTURED_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Intervals:
+    log: int
+    evaluate: int
+    save: int
+    validation_windows: int
+
+
+def _parts(first: int, count: int, passes: int) -> list[range]:
+    """This rank's micro-batches of the positions from `first` on. Sizes differ by at most one."""
+    total, mine = passes * world_size(), range(world_rank() * passes, (world_rank() + 1) * passes)
+    return [range(first + count * part // total, first + count * (part + 1) // total) for part in mine]
+
+
+def _mean_over_ranks(*values: float) -> list[float]:
+    return all_gather(torch.tensor(values, dtype=torch.float64, device=collective_device()), world()).mean(0).tolist()
+
+
+class Loop:
+    def __init__(self, trainee: Trainee, corpus: Corpus, recipe: Recipe, intervals: Intervals, output: Path) -> None:
+        self._trainee, self._corpus, self._recipe, self._intervals = trainee, corpus, recipe, intervals
+        self._saves, self._metrics = Saves(output / "checkpoints"), output / metrics.FILE_NAME
+        self._rates = [group["lr"] for group in trainee.optimizer.param_groups]
+        self._data = {"text": corpus.fingerprint, "seed": recipe.seed, "sequence length": recipe.sequence_length}
+        self._signalled = False
+        self.step, self._position, self._seconds = 0, 0, 0.0
+
+    def run(self, facts: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the last row of metrics, or None if a signal stopped the run."""
+        setup = self._recipe.setup
+        element_size = 4 if setup.backend == "ddp" else DTYPES[setup.dtype].itemsize
+        self._all_reduce_bytes = facts["parameters"] * element_size * sent_per_byte(max(2, facts["nodes"]))
+        self._resume()
+        with on_every_rank():
+            if world_rank() == 0:
+                metrics.start_metrics(self._metrics, self.step, facts)
+        previous = {n: signal.signal(n, self._on_signal) for n in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            hidden, pause = world_rank() > 0, 0.2 if sys.stderr.isatty() else 10
+            with tqdm(
+                total=self._recipe.steps, initial=self.step, disable=hidden, unit="step", mininterval=pause
+            ) as bar:
+                return self._train(bar)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signalled = True
+
+    def _resume(self) -> None:
+        if not (folder := self._saves.newest()):
+            return
+        if self._recipe.setup.dense:
+            raise LowRankError(f"{folder} belongs to a run with lowrank. Give the baseline another --output.")
+        saved = self._trainee.load(folder)
+        for name, value in self._data.items():
+            if saved["data"][name] != value:
+                raise LowRankError(f"{folder} was trained with another {name}. Use the same, or another --output.")
+        self.step, self._position, self._seconds = saved["step"], saved["position"], saved["seconds"]
+        say(f"Resuming from {folder}")
+
+    def _train(self, bar: tqdm) -> dict[str, Any] | None:
+        steps, every, losses, stride = self._recipe.steps, self._intervals, [], 1
+        row = self._row() | {"valid_loss": self._evaluate()} if self.step >= steps else {}
+        began = time.perf_counter()
+        while self.step < steps:
+            losses.append(self._step())
+            bar.update()
+            logs, evaluates, saves = (
+                self.step == steps or (n > 0 and self.step % n == 0) for n in (every.log, every.evaluate, every.save)
+            )
+            if not (logs or evaluates or saves or len(losses) >= stride):
+                continue
+            mine = float(torch.stack(losses).mean())
+            loss, seconds, signalled = _mean_over_ranks(mine, time.perf_counter() - began, self._signalled)
+            self._seconds += seconds
+            stride, losses = math.ceil(MEET_SECONDS * len(losses) / seconds), []
+            row = self._row() | {"loss": loss} | ({"valid_loss": self._evaluate()} if evaluates else {})
+            if world_rank() == 0:
+                metrics.append_metrics(self._metrics, row)
+            saved = row["dense_bytes"] - row["bytes_sent"]
+            saving = f", saved {units.size(saved)} ({row['dense_bytes'] / row['bytes_sent']:.0f}×)" if saved else ""
+            bar.set_postfix_str(f"loss {loss:.3f}{saving}", refresh=False)
+            if (saves or signalled) and not self._recipe.setup.dense:
+                place = {"step": self.step, "position": self._position, "seconds": self._seconds, "data": self._data}
+                self._saves.save(self._trainee, self.step, place)
+            if signalled and self.step < steps:
+                return None
+            began = time.perf_counter()
+        return row
+
+    def _step(self) -> torch.Tensor:
+        recipe, trainee, total = self._recipe, self._trainee, torch.zeros((), device=collective_device())
+        if "scheduler" not in recipe.setup.config:
+            for group, rate in zip(trainee.optimizer.param_groups, self._rates):
+                group["lr"] = rate * lr_factor(self.step, recipe.steps)
+        # Dropout then draws the same masks after a resume.
+        torch.manual_seed(hash((recipe.seed, self.step, world_rank())) % 2**32)
+        parts = _parts(self._position, recipe.batch_size, recipe.setup.accumulation)
+        for part in parts:
+            windows = self._corpus.train.take(part).to(total.device)
+            weight = len(part) * world_size() / recipe.batch_size
+            total += trainee.backward(lambda m, x=windows, w=weight: next_token_loss(m, x) * w, part is parts[-1])  # type: ignore[misc]
+        trainee.step()
+        self.step, self._position = self.step + 1, self._position + recipe.batch_size
+        return total
+
+    @torch.no_grad()
+    def _evaluate(self) -> float:
+        recipe, valid, total = self._recipe, self._corpus.valid, 0.0
+        count = min(valid.count, self._intervals.validation_windows)
+        self._trainee.model.eval()
+        for part in _parts(0, count, ceil_div(count * recipe.setup.accumulation, recipe.batch_size)):
+            # A sharded model needs every rank in every forward pass, even one with nothing to score.
+            windows = valid.take(part or [0]).to(collective_device())
+            total += float(next_token_loss(self._trainee, windows)) * len(part)
+        self._trainee.model.train()
+        return _mean_over_ranks(total * world_size() / count)[0]
+
+    def _row(self) -> dict[str, Any]:
+        optimizer = self._trainee.optimizer
+        row = {"step": self.step, "seconds": round(self._seconds, 3), "lr": optimizer.param_groups[0]["lr"]}
+        row["tokens"] = self._position * self._recipe.sequence_length
+        if self._recipe.setup.dense:
+            return row | dict.fromkeys(["bytes_sent", "dense_bytes"], round(self.step * self._all_reduce_bytes))
+        stats = optimizer.stats
+        row |= {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
+        row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
+        row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs")}
+        if self.step % CAPTURED_EVERY == 0 or self.step == self._recipe.steps:
+            row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
+        return row

@@ -1,0 +1,87 @@
+"""What `lowrank train` will do: its flags, over a DeepSpeed config, over the model's preset."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from lowrank_core import LowRankError
+from lowrank_core.comm.collectives import world_size
+from lowrank_core.settings import check_optimizer_section, read_settings, without_adam_keys
+from lowrank_core.spans import ceil_div
+
+from .backends import Setup
+from .config_file import read_config, section, without_auto
+from .models import PRESETS, Preset
+
+
+@dataclass(frozen=True)
+class Recipe:
+    setup: Setup
+    steps: int
+    batch_size: int
+    sequence_length: int
+    embedding_lr_factor: float
+    seed: int
+
+
+def preset_of(args: argparse.Namespace) -> Preset:
+    """A model from a folder trains with the recipe of the 130m preset."""
+    return PRESETS.get(args.model.lower(), PRESETS["130m"])
+
+
+def make_recipe(args: argparse.Namespace) -> Recipe:
+    preset, config = preset_of(args), without_auto(read_config(args.config)) if args.config else {}
+    optimizer = section(config, "optimizer")
+    kind = str(args.optimizer or optimizer.get("type", "" if args.config else "lowrank")).lower()
+    if kind not in ("lowrank", "lowrankadam", "adamw", "adam"):
+        raise LowRankError(
+            f'optimizer.type in {args.config} is {optimizer.get("type", "missing")!r}. Set it to "LowRankAdam", or to '
+            '"AdamW" for the baseline.'
+        )
+    check_optimizer_section(optimizer)
+    if not isinstance(clipping := config.get("gradient_clipping", 1.0), int | float):
+        raise LowRankError(f"gradient_clipping in {args.config} is {clipping!r}. It must be a number; 0 turns it off.")
+    settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": clipping}
+    settings |= {"seed": args.seed} | without_adam_keys(section(optimizer, "params")) | dict(args.set)
+    settings |= {name: value for name in ("lr", "node_size") if (value := getattr(args, name)) is not None}
+    read_settings(settings)
+
+    stage = section(config, "zero_optimization").get("stage", 0 if args.config else 2)
+    if stage not in (0, 1, 2, 3):
+        raise LowRankError(f"zero_optimization.stage in {args.config} is {stage!r}. Set it to 0, 1, 2 or 3.")
+    backend = args.backend or f"zero{int(stage)}"
+    if "scheduler" in config and not backend.startswith("zero"):
+        raise LowRankError(f"{args.config} names a DeepSpeed scheduler, which {backend} cannot run. Remove it.")
+    if scheduler := section(config, "scheduler"):
+        filled = {"warmup_num_steps": max(2, args.steps // 10), "warmup_max_lr": settings["lr"]}
+        filled = {"WarmupLR": filled, "WarmupDecayLR": filled | {"total_num_steps": args.steps}}
+        scheduler["params"] = filled.get(scheduler.get("type", ""), {}) | section(scheduler, "params")
+    enabled = [name for name in ("bf16", "fp16") if _flag(config, name)]
+    batch_size, accumulation = _batch(args, config, preset)
+    setup = Setup(backend, settings, "adam" in kind[:4], args.dtype or (*enabled, "fp32")[0], accumulation, config)
+    length, factor = args.sequence_length or preset.sequence_length, args.embedding_lr_factor
+    return Recipe(setup, args.steps, batch_size, length, factor or preset.embedding_lr_factor, args.seed)
+
+
+def _flag(config: dict[str, Any], key: str) -> bool:
+    if (value := section(config, key).get("enabled", False)) not in (True, False):
+        raise LowRankError(f"{key}.enabled in the config is {value!r}. It must be true or false, without quotes.")
+    return value
+
+
+def _batch(args: argparse.Namespace, config: dict[str, Any], preset: Preset) -> tuple[int, int]:
+    """Sequences a step over all workers, and micro-batches a worker."""
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    for key in keys:
+        if not isinstance(value := config.get(key, 1), int | float) or value < 1 or value % 1:
+            raise LowRankError(f"{key} in the config is {value!r}. It must be a whole number, 1 or more.")
+    total, micro, accumulation = (int(config.get(key, 0)) for key in keys)
+    workers, micro = world_size(), args.micro_batch_size or micro
+    if not total and keys[1] in config:
+        total = micro * (accumulation or 1) * workers
+    total = args.batch_size or total or preset.batch_size
+    if micro or not accumulation:
+        accumulation = ceil_div(total, workers * (micro or preset.micro_batch_size))
+    if total < workers:
+        raise LowRankError(f"A batch of {total} sequences is too small for {workers} workers. Raise --batch-size.")
+    return total, min(accumulation, total // workers)
