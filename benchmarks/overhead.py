@@ -46,8 +46,8 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
     model = build()
     optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
-    state = [tensor for batch in engine.batches for tensor in batch.state.held()]
-    state += [tensor for batch in engine.matrices for tensor in batch.residuals if tensor is not None]
+    state = [field for batch in engine.parts.batches for field in batch.state.padded.values()]
+    state += engine.residuals().values()
     return {
         "parameters": sum(param.numel() for param in model.parameters()),
         "operations": step_operations(engine.plan, 1),

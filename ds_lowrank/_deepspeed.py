@@ -1,12 +1,12 @@
 """Every private DeepSpeed name that this package uses. tests/test_private_names.py watches them."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
@@ -15,23 +15,21 @@ from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 
 from lowrank_core.comm.collectives import Group
+from lowrank_core.patches import LIBRARY_PATCHES, Patches
 
 
 def install(engine_class: Any) -> None:
     """Turn a new engine into an `engine_class` if that class wants it. Any other is built exactly as before."""
-    stock = DeepSpeedEngine.__init__
-    signature = inspect.signature(stock)
+    signature = inspect.signature(DeepSpeedEngine.__init__)
 
-    @functools.wraps(stock)
-    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+    @LIBRARY_PATCHES.around(DeepSpeedEngine, "__init__")
+    def initialize(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         config = given["config_class"]._param_dict
         if engine_class.wanted(config, given.get("optimizer")):
             engine_class.check(config, given.get("optimizer"), given.get("mpu"), type(self) is DeepSpeedEngine)
             self.__class__ = engine_class
         stock(self, *args, **kwargs)
-
-    DeepSpeedEngine.__init__ = initialize
 
 
 def avoid_compiling() -> None:
@@ -45,6 +43,11 @@ class EngineSeams(DeepSpeedEngine):
     @property
     def config_dict(self) -> dict[str, Any]:
         return self._config._param_dict
+
+    @property
+    def is_before_manual_boundary(self) -> bool:
+        """Whether the script has said, with `set_gradient_accumulation_boundary`, that more micro-batches follow."""
+        return self._is_gradient_accumulation_boundary is not None and not self._is_gradient_accumulation_boundary
 
     def _is_supported_optimizer(self, optimizer_name: str) -> bool:
         return True
@@ -109,6 +112,13 @@ class EngineSeams(DeepSpeedEngine):
         self._copy_recovery_script(folder)
 
 
+def gather_after_current_stream(coordinator: Any) -> None:
+    """ZeRO-3 gathers weights on a stream of its own, which would not wait for the step to write them."""
+    stream = coordinator._DeepSpeedZeRoOffload__allgather_stream
+    if stream is not None:
+        stream.wait_stream(get_accelerator().current_stream())
+
+
 def is_partitioned(param: Tensor) -> bool:
     return hasattr(param, "ds_id")
 
@@ -144,11 +154,11 @@ def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None
             first.convert_to_zero_parameters(param_list=[param])
 
 
-def on_gather(model: nn.Module, count: Callable[[int], None]) -> None:
+def on_gather(model: nn.Module, count: Callable[[int], None], patches: Patches) -> None:
     def counting(gather: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
         missing = [param for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]
         count(sum(param.ds_numel * param.element_size() for param in missing))
         return gather(params, *args, **kwargs)
 
     for param in model.parameters():
-        param.all_gather_coalesced = functools.partial(counting, param.all_gather_coalesced)  # type: ignore[attr-defined]
+        patches.around(param, "all_gather_coalesced")(counting)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
-from lowrank_core.errors import on_every_rank, require_agreement
 from lowrank_core.storage.checkpoint import rank_record, restore
 from lowrank_core.storage.folders import SUFFIX, read_file, write_durably, write_save
 from lowrank_core.storage.pieces import SAME_CHECKPOINT
@@ -88,6 +88,7 @@ def load(
         return str(folder), {}
 
     record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
+    engine.weights_were_written()
     saved, stats = record.get("deepspeed", {}), engine.optimizer.stats  # Another back end may have saved it.
     if not load_module_only:
         for name, value in saved.get("counters", {"global_steps": stats.steps + stats.skipped_steps}).items():

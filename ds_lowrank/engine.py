@@ -7,21 +7,23 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
-from lowrank_core.errors import on_every_rank
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import adamw_groups
 
-from . import checkpoint
-from ._deepspeed import EngineSeams
+from . import _huggingface, checkpoint
+from ._deepspeed import EngineSeams, gather_after_current_stream
 from .config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from .optimizer import LowRankAdam
-from .stage3 import stage3_layout
+from .stage3 import partition_group, stage3_layout
 
 
 class LowRankEngine(EngineSeams):
     coordinator: Any = None
     """ZeRO-3's gatherer of weights."""
+
+    _inside_no_sync = False
 
     imposed: ClassVar[dict[str, Any] | None] = None
     """Set by `lowrank run`: settings with which to replace whatever Adam a script names."""
@@ -63,12 +65,14 @@ class LowRankEngine(EngineSeams):
         topology = from_node_size(optimizer.settings.node_size)
         if self.zero_optimization_partition_weights():
             layout = stage3_layout(self.module, optimizer.trained, topology, self.config_dict, self.device)
-            self.coordinator = self.make_parameter_coordinator(topology.fast or self.seq_data_parallel_group)
+            self.coordinator = self.make_parameter_coordinator(partition_group(topology))
         else:
-            layout = unsharded_layout(self.module, optimizer.trained, topology)
+            passes = self.gradient_accumulation_steps()
+            layout = unsharded_layout(self.module, optimizer.trained, topology, self._is_syncing, passes)
         optimizer.bind(layout)
-        optimizer.loss_scaler = self.make_loss_scaler()
-        optimizer.engine.expected_loss_scale = optimizer.cur_scale
+        optimizer.follow(self.make_loss_scaler(), self.zero_optimization_partition_gradients())
+        self.weights_were_written()
+        _huggingface.add_stats_to_trainer_logs()
         return optimizer
 
     def _make_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
@@ -85,6 +89,7 @@ class LowRankEngine(EngineSeams):
         return LowRankAdam(model_parameters, **{**(self.optimizer_params() or {}), **(self.imposed or {})})
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        self.optimizer.engine.backward_ended()  # The last one may have raised an exception.
         scale = self.optimizer.cur_scale
         if scale == 1:
             return super().backward(loss, retain_graph, scale_wrt_gas)
@@ -95,14 +100,23 @@ class LowRankEngine(EngineSeams):
         return result
 
     def allreduce_gradients(self, bucket_size: int = 0) -> None:
-        """DeepSpeed calls this at the end of each backward pass. Nothing crosses between nodes until the step."""
-        self.optimizer.engine.layout.collector.end_pass()
+        """DeepSpeed calls this at the end of each backward pass."""
+        self.optimizer.engine.backward_ended()
         if self.coordinator:
             self.coordinator.release_backward_leftovers()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        yield
+        was_inside, self._inside_no_sync = self._inside_no_sync, True
+        try:
+            yield
+        finally:
+            self._inside_no_sync = was_inside
+
+    def _is_syncing(self) -> bool:
+        """Stages 0 and 1 may hold a whole gradient back, as stock's do. Later stages never have room for one."""
+        holds_back = self._inside_no_sync or self.is_before_manual_boundary
+        return self.zero_optimization_partition_gradients() or not holds_back
 
     def clip_fp32_gradients(self) -> None:
         """The optimizer clips."""
@@ -116,7 +130,12 @@ class LowRankEngine(EngineSeams):
         if self.coordinator:
             self.coordinator.partition_all_parameters()
 
+    def weights_were_written(self) -> None:
+        if self.coordinator:
+            gather_after_current_stream(self.coordinator)
+
     def after_step(self) -> None:
+        self.weights_were_written()
         if self.monitor.enabled and self.global_rank == 0:
             logs = self.optimizer.stats.logs()
             self.monitor.write_events([(f"Train/{name}", value, self.global_samples) for name, value in logs.items()])
@@ -132,6 +151,5 @@ class LowRankEngine(EngineSeams):
             self.coordinator.destroy()
             self.coordinator = None
         if optimizer := self.__dict__.get("optimizer"):
-            for hook in optimizer.engine.layout.hooks:
-                hook.remove()
+            optimizer.engine.close()
         super().destroy()

@@ -1,18 +1,12 @@
 """LowRankAdam: the core's optimizer, with the loss scaling and the attributes that a DeepSpeed engine expects."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.settings import without_adam_keys
 
-
-def _keep_under_offload() -> None:
-    """With offload in the config, Accelerate would swap the optimizer for DeepSpeed's dense CPU Adam."""
-    module: Any = sys.modules.get("accelerate.accelerator")
-    if (stock := getattr(module, "map_pytorch_optim_to_deepspeed", None)) and stock.__module__ != __name__:
-        module.map_pytorch_optim_to_deepspeed = lambda given: given if isinstance(given, LowRankAdam) else stock(given)
+from . import _huggingface
 
 
 class LowRankAdam(LowRankOptimizer):
@@ -20,9 +14,15 @@ class LowRankAdam(LowRankOptimizer):
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         super().__init__(params, **without_adam_keys(settings))
-        _keep_under_offload()
+        _huggingface.keep_under_offload(LowRankAdam)
         self.loss_scaler: Any = None
         """DeepSpeed's, once the engine is set up."""
+        self._keeps_micro_batches = False
+
+    def follow(self, loss_scaler: Any, partitions_gradients: bool) -> None:
+        """For the engine, once it has bound this optimizer."""
+        self.loss_scaler, self._keeps_micro_batches = loss_scaler, partitions_gradients
+        self.engine.expect_loss_scale(self.cur_scale)
 
     @property
     def overflow(self) -> bool:
@@ -39,11 +39,16 @@ class LowRankAdam(LowRankOptimizer):
         loss = super().step(closure)
         if self.loss_scaler:
             self.loss_scaler.update_scale(self.step_was_skipped)
-            self.engine.expected_loss_scale = self.cur_scale
+            self.engine.expect_loss_scale(self.cur_scale)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Under ZeRO-2 and 3 it changes nothing, as with stock's optimizers: only a step uses gradients up."""
+        if not self._keeps_micro_batches:
+            super().zero_grad()
+
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        """The exchange finds the last micro-batch by itself."""
+        """The engine asks DeepSpeed's."""
 
     def finalize_gradient_accumulation_boundary(self) -> None:
         """The step does."""

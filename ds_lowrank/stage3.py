@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lowrank_core.comm.collectives import world, world_rank, world_size
+from lowrank_core.comm.agreement import require_agreement
+from lowrank_core.comm.collectives import Group, world, world_rank, world_size
+from lowrank_core.comm.groups import shared_group
 from lowrank_core.comm.replicas import reconcile
-from lowrank_core.comm.topology import Topology, spanning_warning
-from lowrank_core.errors import require_agreement
-from lowrank_core.layout.gradients import Collector
-from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
-from lowrank_core.layout.unsharded import take_gradients
+from lowrank_core.comm.topology import Topology, consecutive_nodes, spanning_warning
+from lowrank_core.layout.builder import build_layout, persistent_buffers, whole_gradients
+from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.spans import Span, even_share
 
@@ -34,29 +34,33 @@ def stage3_layout(
     hybrid = topology.fast is not None
     if not hybrid and (message := spanning_warning(FIX)):
         warnings.warn(message, stacklevel=1)
-    names, describe = {param: names for names, param in distinct_parameters(model)}, Describer(model)
-    infos = {
-        p: describe(names[p], _deepspeed.full_shape(p) if _deepspeed.is_partitioned(p) else p.shape) for p in names
-    }
+    names, describe, infos = {param: names for names, param in distinct_parameters(model)}, Describer(model), {}
+    for param in names:
+        shape = _deepspeed.full_shape(param) if _deepspeed.is_partitioned(param) else param.shape
+        infos[param] = describe(names[param], shape)
     require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
-    _deepspeed.partition_over(model, topology.fast or dist.group.WORLD, config)
+    _deepspeed.partition_over(model, partition_group(topology), config)
     reconcile(list(persistent_buffers(model).values()), world())
 
-    params = [param for param in names if param in trained]
-    collector = Collector([infos[p].numel for p in params], [p.dtype for p in params], topology.fast, device)
-    hooks = [take_gradients(param, collector, index) for index, param in enumerate(params)]
-    indices, shards = {param: index for index, param in enumerate(params)}, []
+    shards = []
     for param, info in infos.items():
         span = topology.share(info.numel) if hybrid else even_share(info.numel, world_size(), world_rank())
-        gradient = partial(collector.gradient, indices.get(param, -1))
-        shards.append(Shard(info, param, span, partial(_weight, param, span), topology.share(info.numel), gradient))
-    element_size = max(params or names, key=lambda param: infos[param].numel).element_size()
-    layout = Layout(
-        shards, topology, device, element_size, partial(persistent_buffers, model), hybrid, collector, hooks=hooks
-    )
+        shards.append(Shard(info, param, span, partial(_weight, param, span), topology.share(info.numel)))
+    taken = [shard for shard in shards if shard.param in trained]
+    dtypes = {shard.name: shard.param.dtype for shard in taken}
+    gradients = whole_gradients(taken, dtypes, topology, device, lockstep=True)
+    dtype = max(taken or shards, key=lambda shard: shard.info.numel).param.dtype
+    layout = build_layout(model, shards, gradients, topology, device, dtype, replicated=hybrid)
+    for shard in taken:
+        layout.patches.keep(gradients.take_from(shard.param, shard.name))
     if not hybrid:
-        _deepspeed.on_gather(model, layout.count_gather)
+        _deepspeed.on_gather(model, layout.gathers.add, layout.patches)
     return layout
+
+
+def partition_group(topology: Topology) -> Group:
+    """Collective. Not the topology's own group, whose collectives run beside DeepSpeed's gathers."""
+    return dist.group.WORLD if topology.fast is None else shared_group(consecutive_nodes(topology.node_size))
 
 
 def _weight(param: Tensor, span: Span) -> Tensor:

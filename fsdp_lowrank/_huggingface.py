@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from lowrank_core.optimizer import LowRankOptimizer
-from lowrank_core.stats import innermost
+from lowrank_core.patches import LIBRARY_PATCHES
+from lowrank_core.stats import add_stats, innermost
 from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
 from lowrank_core.storage.folders import read_file
 
@@ -34,14 +35,7 @@ def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
     restore(Path(checkpoint, f"optimizer_{index}_lowrank"), innermost(optimizer), optimizer_too=True, strict=False)
 
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the stock one first."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-        setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: function(stock, *args, **kwargs)))
-
-    return replace
+_around = LIBRARY_PATCHES.around
 
 
 def prepared_optimizers(accelerator: Any) -> list[Any]:
@@ -56,10 +50,18 @@ def rebind_steps(accelerator: Any) -> None:
 
 
 def redirect(clip: Clip) -> None:
-    if module := sys.modules.get("accelerate.accelerator"):
-        _redirect_accelerate(module, clip)
-    if module := sys.modules.get("transformers.trainer"):
-        _redirect_trainer(module)
+    accelerate, trainer = sys.modules.get("accelerate.accelerator"), sys.modules.get("transformers.trainer")
+    if accelerate and LIBRARY_PATCHES.is_first("Accelerate's clipping and files"):
+        _redirect_accelerate(accelerate, clip)
+    if trainer and LIBRARY_PATCHES.is_first("Trainer's files"):
+        _redirect_trainer(trainer)
+    if trainer and LIBRARY_PATCHES.is_first("Trainer.log"):
+        _around(trainer.Trainer, "log")(_log_with_stats)
+
+
+def _log_with_stats(stock: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    add_stats(logs, trainer.optimizer)
+    stock(trainer, logs, *args, **kwargs)
 
 
 def _redirect_fsdp_files(module: Any) -> None:
@@ -71,7 +73,6 @@ def _redirect_fsdp_files(module: Any) -> None:
     _around(module, "load_fsdp_optimizer")(functools.partial(files, _load))
 
 
-@functools.cache
 def _redirect_accelerate(module: Any, clip: Clip) -> None:
     _redirect_fsdp_files(module)
 
@@ -97,7 +98,6 @@ def _redirect_accelerate(module: Any, clip: Clip) -> None:
         return stock(accelerator, parameters, max_norm, norm_type) if norm is None else norm
 
 
-@functools.cache
 def _redirect_trainer(module: Any) -> None:
     _redirect_fsdp_files(module)
 

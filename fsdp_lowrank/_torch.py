@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
 
+from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.spans import Span
 
 
@@ -49,21 +51,32 @@ def fsdp2_replicates(group: Any) -> bool:
     return hasattr(group.mesh_info, "replicate_process_group")
 
 
-def fsdp2_stop_at_node(group: Any, alone: dist.ProcessGroup) -> None:
+def fsdp2_reduces(group: Any) -> bool:
+    """False after `set_requires_gradient_sync(False)`."""
+    return bool(group.reduce_grads)
+
+
+def fsdp2_stop_at_node(group: Any, alone: dist.ProcessGroup, patches: Patches) -> None:
     """Give the all-reduce between nodes a group of one, which leaves the node's mean in `.grad`."""
-    group.mesh_info.replicate_process_group = alone
+    patches.replace(group.mesh_info, "replicate_process_group", alone)
 
 
-def fsdp2_on_gather(group: Any, count: Callable[[int], None]) -> None:
-    unshard = group.unshard
-
-    def counting(*args: Any, **kwargs: Any) -> None:
+def fsdp2_on_gather(group: Any, count: Callable[[int], None], patches: Patches) -> None:
+    @patches.around(group, "unshard")
+    def counting(unshard: Any, *args: Any, **kwargs: Any) -> None:
         idle = group._all_gather_result is None
         unshard(*args, **kwargs)
         if idle and group._all_gather_result is not None:
             count(group._all_gather_result.all_gather_output.nbytes)
 
-    group.unshard = counting
+
+def fsdp2_on_backward(group: Any, notify: Callable[[], None], patches: Patches) -> None:
+    """A hook on the parameters would make FSDP wait for each offloaded gradient."""
+
+    @patches.around(group, "post_backward")
+    def notifying(post_backward: Any, *args: Any) -> None:
+        post_backward(*args)
+        notify()
 
 
 def local_shard(param: Any) -> Tensor:
@@ -119,61 +132,66 @@ class FlatUnit:
     def hook(self) -> Any:
         return self._module._comm_hook
 
-    def set_hook(self, state: Any, hook: Callable[..., None]) -> None:
+    def set_hook(self, state: Any, hook: Callable[..., None], patches: Patches) -> None:
         """`register_comm_hook` refuses the hybrid strategies, although the hook works with them."""
-        self._module._comm_hook, self._module._comm_hook_state = hook, state
+        patches.replace(self._module, "_comm_hook", hook)
+        patches.replace(self._module, "_comm_hook_state", state)
 
-    def on_gather(self, count: Callable[[int], None]) -> None:
-        gather = self._handle._all_gather_flat_param
-
-        def counting(padded: Tensor) -> Tensor:
+    def on_gather(self, count: Callable[[int], None], patches: Patches) -> None:
+        @patches.around(self._handle, "_all_gather_flat_param")
+        def counting(gather: Any, padded: Tensor) -> Tensor:
             count(padded.nbytes)
             return gather(padded)
-
-        self._handle._all_gather_flat_param = counting
 
 
 def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
     return [FlatUnit(module) for module in FullyShardedDataParallel.fsdp_modules(model) if module._handle is not None]
 
 
-@functools.cache
 def redirect_clipping(
     owns: Callable[[Tensor], bool], clip: Callable[[list[Tensor], float, float], Tensor | None]
 ) -> None:
-    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` returns None for parameters that are not
-    ours."""
-    stock_norm, stock_clip = clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_
-    asked = {"norm_type": 2.0}
+    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` gives None for parameters that are not ours."""
+    if not LIBRARY_PATCHES.is_first("clip_grad_norm_"):
+        return
+    asked: dict[str, Any] = {"norm_type": 2.0, "placeholder": None}
 
-    def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+    @LIBRARY_PATCHES.around(clip_grad, "_get_total_norm")
+    def total_norm(stock: Any, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
         asked["norm_type"] = float(norm_type)
-        if isinstance(tensors, list) and tensors and owns(tensors[0]):
-            return torch.zeros((), device=tensors[0].device)
-        return stock_norm(tensors, norm_type, *args, **kwargs)
+        if isinstance(tensors, list) and (not tensors or owns(tensors[0])):
+            asked["placeholder"] = torch.zeros(())
+            return asked["placeholder"]
+        return stock(tensors, norm_type, *args, **kwargs)
 
-    def clip_with_norm(parameters: Any, max_norm: float, norm: Tensor, *args: Any, **kwargs: Any) -> None:
+    @LIBRARY_PATCHES.around(clip_grad, "_clip_grads_with_norm_")
+    def clip_with_norm(
+        stock: Any, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if (ours := clip(parameters, max_norm, asked["norm_type"])) is None:
-            stock_clip(parameters, max_norm, norm, *args, **kwargs)
+        ours, placeholder = clip(parameters, max_norm, asked["norm_type"]), asked.pop("placeholder", None)
+        if ours is None:
+            stock(parameters, max_norm, total_norm, *args, **kwargs)
+        elif total_norm is placeholder:  # It is what clip_grad_norm_ returns, so it takes on our device and type too.
+            torch.utils.swap_tensors(total_norm, ours)
         else:
-            norm.copy_(ours)  # This is the tensor that clip_grad_norm_ returns.
+            is_distributed = isinstance(total_norm, DTensor)
+            total_norm.copy_(local_shard(ours) if isinstance(ours, DTensor) and not is_distributed else ours)
 
-    nn.utils.clip_grads_with_norm_ = clip_with_norm  # type: ignore[assignment]
-    clip_grad._get_total_norm, clip_grad._clip_grads_with_norm_ = total_norm, clip_with_norm  # type: ignore[assignment]
+    LIBRARY_PATCHES.replace(nn.utils, "clip_grads_with_norm_", clip_grad._clip_grads_with_norm_)
 
 
-@functools.cache
 def redirect_unscaling(unscale: Callable[[torch.optim.Optimizer, Tensor], bool | None]) -> None:
     """Let a GradScaler ask `unscale`, which says whether the step overflowed, or None for another optimizer."""
-    for scaler in (torch.amp.GradScaler, ShardedGradScaler):
 
-        def unscale_grads(
-            self: Any, optimizer: Any, inverse: Tensor, found: Tensor, *args: Any, stock: Any = scaler._unscale_grads_
-        ) -> dict[torch.device, Tensor]:
-            overflowed = unscale(optimizer, inverse)
-            if overflowed is None:
-                return stock(self, optimizer, inverse, found, *args)
-            return {found.device: found.fill_(overflowed)}
+    def unscale_grads(
+        stock: Any, scaler: Any, optimizer: Any, inverse: Tensor, found: Tensor, *args: Any
+    ) -> dict[torch.device, Tensor]:
+        overflowed = unscale(optimizer, inverse)
+        if overflowed is None:
+            return stock(scaler, optimizer, inverse, found, *args)
+        return {found.device: found.fill_(overflowed)}
 
-        scaler._unscale_grads_ = unscale_grads  # type: ignore[method-assign, assignment]
+    if LIBRARY_PATCHES.is_first("GradScaler"):
+        for scaler_class in (torch.amp.GradScaler, ShardedGradScaler):
+            LIBRARY_PATCHES.around(scaler_class, "_unscale_grads_")(unscale_grads)

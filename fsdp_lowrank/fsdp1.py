@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.collectives import gather_json, reduce_scatter, world_size
-from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning
-from lowrank_core.errors import on_every_rank
-from lowrank_core.layout.gradients import Collector
-from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
+from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.comm.collectives import reduce_scatter, world_size
+from lowrank_core.comm.topology import Topology, from_node_size, from_sharding, spanning_warning
+from lowrank_core.layout.builder import build_layout, whole_gradients
+from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients
+from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.selection import Describer
 from lowrank_core.spans import Span
 
@@ -30,53 +31,53 @@ def comm_hook(optimizer: Any, gradient: Tensor, output: Tensor | None = None) ->
 
 
 class FlatModel:
-    """A hybrid or unsharded unit keeps its node's gradient in `.grad`. A fully sharded one hands it to a collector."""
+    """A hybrid or unsharded unit keeps its node's gradient in `.grad`. A fully sharded one hands it over whole."""
 
     def __init__(self, model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> None:
         self._units = units = fsdp1_units(model)
         members = [(unit, member) for unit in units for member in unit.members()]
         with on_every_rank():
             self._check(trained, members)
-        first = units[0]
+        self._current = first = units[0]
         spans_world = first.sharded and first.between_nodes is None
-        if spans_world:
-            if message := spanning_warning(HYBRID_FIX):
-                warnings.warn(message, stacklevel=3)
-            topology = from_node_size(node_size)
-        else:
-            mine = dist.get_process_group_ranks(first.group) if first.sharded else [dist.get_rank()]
-            nodes = [list(ranks) for ranks in sorted(set(map(tuple, gather_json(mine))))]
-            topology = from_sharding(nodes, node_size, HYBRID_FIX)
+        topology = _topology(first, spans_world, node_size)
 
-        taken = [(unit, member) for unit, member in members if spans_world and member.param in trained]
-        self._taken: dict[FlatUnit, list[tuple[int, Span]]] = {unit: [] for unit in units}
-        for index, (unit, member) in enumerate(taken):
-            self._taken[unit].append((index, member.in_flat))
-        numels, dtypes = [member.in_flat.length for _, member in taken], [unit.reduce_dtype for unit, _ in taken]
-        self._collector = Collector(numels, dtypes, topology.fast, first.device) if spans_world else None
-        indices = {id(member): index for index, (_, member) in enumerate(taken)}
-
-        describe, paths, shards = Describer(model), {module: path for path, module in model.named_modules()}, []
+        describe, paths = Describer(model), {module: path for path, module in model.named_modules()}
+        self._taken: dict[FlatUnit, list[tuple[str, Span]]] = {unit: [] for unit in units}
+        shards, dtypes, readers = [], {}, {}
         for unit, member in members:
             info = describe([f"{paths[module]}.{name}" for module, name in member.owners], member.shape)
-            span, gradient = member.own, partial(_reduced_gradient, unit, member)
-            if self._collector is not None:
-                span, gradient = (
-                    topology.share(info.numel),
-                    partial(self._collector.gradient, indices.get(id(member), -1)),
-                )
-            shards.append(Shard(info, member.param, member.own, partial(_weight, unit, member), span, gradient))
-        buffers = partial(persistent_buffers, model)
-        self.layout = Layout(
-            shards, topology, first.device, first.reduce_dtype.itemsize, buffers, not spans_world, self._collector
+            gradient_span = topology.share(info.numel) if spans_world else member.own
+            shards.append(Shard(info, member.param, member.own, partial(_weight, unit, member), gradient_span))
+            if member.param in trained:
+                self._taken[unit].append((info.name, member.in_flat))
+                dtypes[info.name] = unit.reduce_dtype
+                readers[info.name] = partial(_reduced_gradient, unit, member)
+        self._gradients: TakenGradients | FrameworkGradients = FrameworkGradients(readers)
+        if spans_world:
+            taken = [shard for shard in shards if shard.param in trained]
+            self._gradients = whole_gradients(taken, dtypes, topology, first.device, lockstep=True)
+        options = {"replicated": not spans_world, "check": self._require_reduced}
+        self.layout = build_layout(
+            model, shards, self._gradients, topology, first.device, first.reduce_dtype, **options
         )
-        self._current = first
+
         for unit in units:
-            # The hook is not told which unit calls it. This runs just before it does.
             if unit.flat.requires_grad:
-                unit.flat.register_post_accumulate_grad_hook(lambda _, unit=unit: setattr(self, "_current", unit))
+                self.layout.patches.keep(unit.flat.register_post_accumulate_grad_hook(partial(self._note, unit)))
             if spans_world and topology.nodes > 1:
-                unit.on_gather(self.layout.count_gather)
+                unit.on_gather(self.layout.gathers.add, self.layout.patches)
+
+    def _note(self, unit: FlatUnit, flat: Tensor) -> None:
+        """The communication hook is not told which unit calls it. This runs just before it does."""
+        self._current = unit
+
+    def _require_reduced(self) -> None:
+        for unit in self._units:
+            if unit.flat.grad is not None and unit.flat.grad.numel() != unit.shard().numel():
+                raise LowRankError(
+                    "The last backward pass before optimizer.step() ran under no_sync. Run that one outside it."
+                )
 
     def _check(self, trained: Collection[Tensor], members: list[tuple[FlatUnit, FlatMember]]) -> None:
         if set(trained) - {member.param for _, member in members}:
@@ -97,7 +98,7 @@ class FlatModel:
 
     def register(self, optimizer: Any) -> None:
         for unit in self._units:
-            unit.set_hook(optimizer, comm_hook)
+            unit.set_hook(optimizer, comm_hook, self.layout.patches)
 
     def require_hook(self) -> None:
         if any(unit.hook is None for unit in self._units):
@@ -106,14 +107,15 @@ class FlatModel:
             )
 
     def reduce(self, gradient: Tensor, output: Tensor | None) -> None:
-        if output is None:
+        if isinstance(self._gradients, FrameworkGradients):
+            self._gradients.changed()
+            if output is not None:
+                topology = self.layout.topology
+                output.copy_(reduce_scatter(gradient.view(topology.node_size, -1), topology.fast, mean=True))
             return
-        if self._collector is None:
-            ranks = self.layout.topology.node_size
-            output.copy_(reduce_scatter(gradient.div_(ranks).view(ranks, -1), self.layout.topology.fast))
-            return
-        for index, span in reversed(self._taken[self._current]):
-            self._collector.add(index, span.of(gradient))
+        assert output is not None
+        for name, span in reversed(self._taken[self._current]):
+            self._gradients.add(name, span.of(gradient))
         output.zero_()
 
     def zero_grad(self) -> None:
@@ -121,11 +123,19 @@ class FlatModel:
             unit.flat.grad = None
 
 
+def _topology(unit: FlatUnit, spans_world: bool, node_size: int | None) -> Topology:
+    if spans_world:
+        if message := spanning_warning(HYBRID_FIX):
+            warnings.warn(message, stacklevel=4)
+        return from_node_size(node_size)
+    mine = dist.get_process_group_ranks(unit.group) if unit.sharded else [dist.get_rank()]
+    nodes = [list(ranks) for ranks in sorted(set(map(tuple, gather_json(mine))))]
+    return from_sharding(nodes, node_size, HYBRID_FIX)
+
+
 def _weight(unit: FlatUnit, member: FlatMember) -> Tensor:
     return member.in_shard.of(unit.shard())
 
 
 def _reduced_gradient(unit: FlatUnit, member: FlatMember) -> Tensor | None:
-    if unit.flat.grad is not None and unit.flat.grad.numel() != unit.shard().numel():
-        raise LowRankError("The last backward pass before optimizer.step() ran under no_sync. Run that one outside it.")
     return None if unit.flat.grad is None else member.in_shard.of(unit.flat.grad)

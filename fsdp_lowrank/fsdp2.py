@@ -1,7 +1,7 @@
 """The layout of a model sharded with `fully_shard`."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,12 +13,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_size
-from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning, subgroup
-from lowrank_core.errors import on_every_rank
-from lowrank_core.layout.gradients import Collector
-from lowrank_core.layout.shard import Layout, Shard, persistent_buffers
-from lowrank_core.layout.unsharded import take_gradients
+from lowrank_core.comm.groups import group_of_one
+from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning
+from lowrank_core.layout.builder import build_layout, whole_gradients
+from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients
+from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
 from lowrank_core.spans import Span, even_share
 
@@ -59,23 +61,25 @@ def _hybrid_layout(
     """FSDP reduces each gradient inside the node, and stops there."""
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
     topology = from_sharding(next(iter(infos)).device_mesh.mesh.tolist(), node_size, HYBRID_FIX)
-    alone = subgroup([[rank] for rank in range(world_size())])
-    for group in groups:
-        _torch.fsdp2_stop_at_node(group, alone)
     # A group's gradients come together, and the root's last, although it usually holds the head.
     place = {param: index for index, group in enumerate(groups) for param in _torch.fsdp2_parameters(group)}
-    infos = dict(sorted(infos.items(), key=lambda item: place.get(item[0], 0)))
-    params, collector = [param for param in infos if param in trained], None
-    gradients: dict[Tensor, Callable[[], Tensor | None]] = {param: partial(_reduced_gradient, param) for param in infos}
-    # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
-    if all(param.device.type == device.type for param in params):
-        collector = Collector([p.numel() for p in params], [p.dtype for p in params], None, device)
-        for index, param in enumerate(params):
-            take_gradients(param, collector, index, _torch.local_shard)
-            gradients[param] = partial(collector.gradient, index)
-    shards = [Shard(info, p, _span(p), partial(_flat, p), _span(p), gradients[p]) for p, info in infos.items()]
-    element_size = (reduce_dtype or (params or list(infos))[0].dtype).itemsize
-    return Layout(shards, topology, device, element_size, partial(persistent_buffers, model), True, collector)
+    params = sorted(infos, key=lambda param: place.get(param, 0))
+    shards = [Shard(infos[param], param, _span(param), partial(_flat, param), _span(param)) for param in params]
+    taken, patches = [shard for shard in shards if shard.param in trained], Patches()
+    for group in groups:
+        _torch.fsdp2_stop_at_node(group, group_of_one(), patches)
+
+    gradients: TakenGradients | FrameworkGradients
+    if all(shard.param.device.type == device.type for shard in taken):
+        gradients = TakenGradients()
+        for shard in taken:
+            patches.keep(gradients.take_from(shard.param, shard.name, _torch.local_shard))
+    else:  # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
+        gradients = FrameworkGradients({shard.name: partial(_reduced_gradient, shard.param) for shard in taken})
+        for group in groups:
+            _torch.fsdp2_on_backward(group, gradients.changed, patches)
+    dtype = reduce_dtype or (taken or shards)[0].param.dtype
+    return build_layout(model, shards, gradients, topology, device, dtype, patches=patches)
 
 
 def _flat_layout(
@@ -84,19 +88,32 @@ def _flat_layout(
     """FSDP would reduce over all ranks, so the gradients are taken before it can."""
     if message := spanning_warning(HYBRID_FIX):
         warnings.warn(message, stacklevel=4)
-    (device, reduce_dtype), topology = _torch.fsdp2_device_and_dtype(groups[0]), from_node_size(node_size)
-    params = [param for param in infos if param in trained]
-    collector = Collector([p.numel() for p in params], [reduce_dtype or p.dtype for p in params], topology.fast, device)
-    indices, shards = {param: index for index, param in enumerate(params)}, []
-    for param, info in infos.items():
-        taken = partial(_taken_gradient, param, info.name, collector, indices.get(param, -1))
-        shards.append(Shard(info, param, _span(param), partial(_flat, param), topology.share(param.numel()), taken))
-    element_size = (reduce_dtype or (params or list(infos))[0].dtype).itemsize
-    layout = Layout(shards, topology, device, element_size, partial(persistent_buffers, model), False, collector)
-    _take_before_reduce_scatter(model, indices, collector)
-    for group in groups if topology.nodes > 1 else ():
-        _torch.fsdp2_on_gather(group, layout.count_gather)
+    device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
+    topology = from_node_size(node_size)
+    shards = [
+        Shard(info, param, _span(param), partial(_flat, param), topology.share(info.numel))
+        for param, info in infos.items()
+    ]
+    taken = [shard for shard in shards if shard.param in trained]
+    dtypes = {shard.name: reduce_dtype or shard.param.dtype for shard in shards}
+    gradients = whole_gradients(taken, dtypes, topology, device, lockstep=True)
+    group_of = {infos[param].name: group for group in groups for param in _torch.fsdp2_parameters(group)}
+    gradients.follow_no_sync(lambda name: _torch.fsdp2_reduces(group_of[name]))
+
+    dtype, check = dtypes[(taken or shards)[0].name], partial(_require_all_taken, taken)
+    layout = build_layout(model, shards, gradients, topology, device, dtype, replicated=False, check=check)
+    _take_before_reduce_scatter(model, taken, gradients, layout.patches)
+    if topology.nodes > 1:
+        for group in groups:
+            _torch.fsdp2_on_gather(group, layout.gathers.add, layout.patches)
     return layout
+
+
+def as_stock_norm(norm: Tensor, param: Tensor) -> Tensor:
+    """Stock `clip_grad_norm_` gives a DTensor for parameters that are."""
+    if not isinstance(param, DTensor):
+        return norm
+    return DTensor.from_local(norm, param.device_mesh, [Replicate()] * param.device_mesh.ndim, run_check=False)
 
 
 def _span(param: Any) -> Span:
@@ -134,34 +151,37 @@ def _reduced_gradient(param: Tensor) -> Tensor | None:
     return None if param.grad is None else _torch.local_shard(param.grad).reshape(-1)
 
 
-def _taken_gradient(param: Tensor, name: str, collector: Collector, index: int) -> Tensor | None:
-    if param.grad is not None:
-        raise LowRankError(
-            f"FSDP reduced the gradient of {name} densely, because it was used outside its module's forward. Call the "
-            f"module itself, or use a hybrid layout. {HYBRID_FIX}"
-        )
-    return collector.gradient(index)
+def _require_all_taken(shards: list[Shard]) -> None:
+    for shard in shards:
+        if shard.param.grad is not None:
+            raise LowRankError(
+                f"FSDP reduced the gradient of {shard.name} densely, because it was used outside its module's forward. "
+                f"Call the module itself, or use a hybrid layout. {HYBRID_FIX}"
+            )
 
 
-def _take_before_reduce_scatter(model: nn.Module, indices: dict[Tensor, int], collector: Collector) -> None:
+def _take_before_reduce_scatter(
+    model: nn.Module, shards: list[Shard], gradients: TakenGradients, patches: Patches
+) -> None:
     """Gradients go to the unsharded weights, which a module shows until its forward ends. They last for the run."""
+    names = {shard.param: shard.name for shard in shards}
     waiting = {
-        (module, name): indices[param]
+        (module, attribute): names[param]
         for module in model.modules()
-        for name, param in module.named_parameters(recurse=False)
-        if param in indices
+        for attribute, param in module.named_parameters(recurse=False)
+        if param in names
     }
     hooked: set[Tensor] = set()
 
     @torch.compiler.disable
     def hook_unsharded(module: nn.Module, args: Any, output: Any) -> None:
-        for owner, name in list(waiting):
-            if not isinstance(param := getattr(owner, name), DTensor):
-                index = waiting.pop((owner, name))
+        for owner, attribute in list(waiting):
+            if not isinstance(param := getattr(owner, attribute), DTensor):
+                name = waiting.pop((owner, attribute))
                 if param not in hooked:
                     hooked.add(param)
-                    take_gradients(param, collector, index)
+                    patches.keep(gradients.take_from(param, name))
 
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            module.register_forward_hook(hook_unsharded, prepend=True)
+            patches.keep(module.register_forward_hook(hook_unsharded, prepend=True))

@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.collectives import world_size
+from lowrank_core.comm.agreement import on_every_rank, require_agreement
+from lowrank_core.comm.collectives import send_from
 from lowrank_core.comm.topology import from_node_size
+from lowrank_core.devices import has_streams, upload
 from lowrank_core.engine.engine import is_finite
-from lowrank_core.errors import on_every_rank, require_agreement
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
 
 from . import _huggingface, _torch
+from .ddp import SilentDDP
 from .fsdp1 import FlatModel
-from .fsdp2 import fsdp2_layout, reshard
+from .fsdp2 import as_stock_norm, fsdp2_layout, reshard
 
 _wrapped: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _optimizers: "weakref.WeakSet[WrappedOptimizer]" = weakref.WeakSet()
@@ -38,6 +38,7 @@ def wrap(
     With FSDP1, `register_hook=False` leaves it to you to register `comm_hook`.
     """
     reshard(model)
+    use_device_of(model)
     with on_every_rank():
         optimizer = WrappedOptimizer(model.parameters() if params is None else params, **settings)
     optimizer.attach(model, register_hook)
@@ -46,14 +47,14 @@ def wrap(
 
 class WrappedOptimizer(LowRankOptimizer):
     flat_model: FlatModel | None = None
+    _overflowed = False
 
     def attach(self, model: nn.Module, register_hook: bool = True) -> None:
         with on_every_rank():
             kind = _kind(model)
             _check_timing(model, kind)
             self._ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-            if self._ddp is not None:
-                _silence(self._ddp)
+            silent = None if self._ddp is None else SilentDDP(self._ddp)
         require_agreement({"the way that the model is sharded": kind})
         self.require_same_settings()
         node_size = self.settings.node_size
@@ -64,10 +65,14 @@ class WrappedOptimizer(LowRankOptimizer):
             layout = self.flat_model.layout
             if register_hook:
                 self.flat_model.register(self)
-            model.clip_grad_norm_ = self.clip_grad_norm_  # type: ignore[assignment]
-        else:
-            model = model if self._ddp is None else self._ddp.module
+            layout.patches.replace(model, "clip_grad_norm_", self.clip_grad_norm_)
+        elif silent is None:
             layout = unsharded_layout(model, self.trained, from_node_size(node_size))
+        else:
+            model = silent.ddp.module
+            layout = unsharded_layout(model, self.trained, from_node_size(node_size), silent.is_syncing)
+        if silent is not None:
+            silent.patch(layout.patches)
         self.bind(layout)
         self._model, self._kind = model, kind
         _wrapped.update(model.modules())
@@ -75,36 +80,36 @@ class WrappedOptimizer(LowRankOptimizer):
         _torch.redirect_clipping(_owns_gradient, _clip)
         _torch.redirect_unscaling(_unscale)
         _huggingface.redirect(_clip)
-        model.register_forward_pre_hook(self._before_forward, prepend=True)
-        for module in filter(None, (model, self._ddp)):
-            module.zero_grad = self._zero_both(module.zero_grad)  # type: ignore[method-assign, assignment]
+        layout.patches.keep(model.register_forward_pre_hook(self._before_forward, prepend=True))
+        for module in (model,) if self._ddp is None else (model, self._ddp):
+            layout.patches.around(module, "zero_grad")(self._zero_both)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the coming step, and return the averaged gradient's norm. Collective; call it after backward."""
         if norm_type != 2:
             raise LowRankError(f"Gradients can be clipped by their 2-norm only, not by norm_type={norm_type}.")
+        layout = self.engine.layout
+        if self._overflowed and self.engine.pending is None:  # A GradScaler has already had this step skipped.
+            return upload(self.stats.grad_norm, layout.dtype, layout.device)
         self._max_norm = min(float(max_norm), self._max_norm or float("inf"))
-        return torch.tensor(self._average().norm / self._loss_scale)
+        return upload(self._prepare(), layout.dtype, layout.device)
 
     def unscale(self, inverse_scale: float) -> bool:
         """For a GradScaler. Returns whether any rank's gradient overflowed."""
         self._loss_scale = 1 / inverse_scale
-        overflowed = not is_finite(self._average().norm * inverse_scale)
-        if overflowed:
-            self._apply()  # Counts the skip, since the scaler will not call step.
-        return overflowed
+        self._overflowed = not is_finite(self._prepare())
+        if self._overflowed:
+            self._commit()  # Counts the skip, since the scaler will not call step.
+        return self._overflowed
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad()
+    def _forget_step(self) -> None:
+        super()._forget_step()
         if self.flat_model is not None:
             self.flat_model.zero_grad()
 
-    def _zero_both(self, zero_model: Callable[..., None]) -> Callable[..., None]:
-        def zero_grad(set_to_none: bool = True) -> None:
-            zero_model(set_to_none)
-            self.zero_grad()
-
-        return zero_grad
+    def _zero_both(self, zero_model: Callable[..., None], set_to_none: bool = True) -> None:
+        zero_model(set_to_none)
+        self.zero_grad()
 
     @torch.compiler.disable
     def _before_forward(self, model: nn.Module, args: Any) -> None:
@@ -116,9 +121,13 @@ class WrappedOptimizer(LowRankOptimizer):
             raise LowRankError("The model was sharded, or put in DDP, after fsdp_lowrank.wrap. Call wrap last.")
         if self.flat_model is not None:
             self.flat_model.require_hook()
-        if collector := self.engine.layout.collector:
-            collector.end_pass()
-        self._averages = None
+        self.engine.backward_ended()
+
+
+def use_device_of(model: nn.Module) -> None:
+    """Before the first collective."""
+    if device := next((param.device for param in model.parameters() if has_streams(param.device)), None):
+        send_from(device)
 
 
 def is_deepspeed_engine(model: nn.Module) -> bool:
@@ -145,19 +154,6 @@ def _check_timing(model: nn.Module, kind: str) -> None:
             )
 
 
-def _silence(ddp: DistributedDataParallel) -> None:
-    """Keep DDP in no_sync for good. The hook is a second lock, for libraries that switch syncing back on."""
-    if dist.get_world_size(ddp.process_group) != world_size():
-        raise LowRankError("DDP covers only some of the ranks. Tensor and pipeline parallelism are not supported.")
-    try:
-        ddp.register_comm_hook(None, noop_hook)
-    except RuntimeError:
-        raise LowRankError(
-            "The model already has a communication hook. Remove it: lowrank does the communication."
-        ) from None
-    ddp.require_backward_grad_sync = False
-
-
 def _owns_gradient(gradient: Tensor) -> bool:
     return any(param.grad is gradient for optimizer in _optimizers for param in optimizer.trained)
 
@@ -171,7 +167,7 @@ def _clip(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor
                     "clip_grad_norm_ was given other parameters than lowrank's optimizer has, and only the norm of all "
                     "of those is known. Pass exactly those, or call optimizer.clip_grad_norm_(max_norm)."
                 )
-            return optimizer.clip_grad_norm_(max_norm, norm_type)
+            return as_stock_norm(optimizer.clip_grad_norm_(max_norm, norm_type), next(iter(given)))
     return None
 
 

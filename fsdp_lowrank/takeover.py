@@ -4,20 +4,20 @@ import importlib.util
 import weakref
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowrank_core import LowRankError
-from lowrank_core.errors import on_every_rank
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.optimizer import GROUP_SETTINGS, LowRankOptimizer, adamw_groups
+from lowrank_core.patches import Patches
 from lowrank_core.settings import read_settings
 
 from . import _huggingface, _torch
 from .fsdp2 import reshard
-from .optimizer import WrappedOptimizer, is_deepspeed_engine
+from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
 
 
 def enable(**settings: Any) -> ExitStack:
@@ -29,23 +29,23 @@ def enable(**settings: Any) -> ExitStack:
     read_settings(settings)
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
         raise LowRankError(f"{twice[0]!r} is taken from the AdamW that lowrank replaces. Set it there, and not here.")
-    takeover, undo = _Takeover(settings), ExitStack()
-    undo.callback(takeover.stop_waiting)
-    undo.enter_context(register_optimizer_step_pre_hook(_refuse_dense))
-    stock_init = torch.optim.AdamW.__init__
+    takeover, patches = _Takeover(settings), Patches()
+    patches.callback(takeover.stop_waiting)
+    patches.keep(register_optimizer_step_pre_hook(_refuse_dense))
 
-    def init(adamw: torch.optim.AdamW, *args: Any, **kwargs: Any) -> None:
-        stock_init(adamw, *args, **kwargs)
+    @patches.around(torch.optim.AdamW, "__init__")
+    def init(stock: Any, adamw: torch.optim.AdamW, *args: Any, **kwargs: Any) -> None:
+        stock(adamw, *args, **kwargs)
         takeover.wait_for_model(adamw)
 
-    undo.enter_context(patch.object(torch.optim.AdamW, "__init__", init))
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
 
-        stock_prepare, models = Accelerator.prepare, weakref.WeakSet[nn.Module]()
+        models = weakref.WeakSet[nn.Module]()
 
-        def prepare(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            result = stock_prepare(accelerator, *args, **kwargs)
+        @patches.around(Accelerator, "prepare")
+        def prepare(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+            result = stock(accelerator, *args, **kwargs)
             models.update(each for each in (result if len(args) > 1 else [result]) if isinstance(each, nn.Module))
             for optimizer in _huggingface.prepared_optimizers(accelerator):
                 for model in models:
@@ -53,8 +53,7 @@ def enable(**settings: Any) -> ExitStack:
             _huggingface.rebind_steps(accelerator)
             return result
 
-        undo.enter_context(patch.object(Accelerator, "prepare", prepare))
-    return undo
+    return patches
 
 
 def _refuse_dense(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -94,6 +93,7 @@ class _Takeover:
         if not {param for group in adamw.param_groups for param in group["params"]} <= set(model.parameters()):
             return
         self._waiting.remove(adamw)
+        use_device_of(model)
         with on_every_rank():
             groups, saved = adamw_groups(adamw), adamw.param_groups[0].pop("lowrank", None)
             if not saved and any(state.get("step", 0) > 0 for state in adamw.state.values()):

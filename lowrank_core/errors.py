@@ -1,47 +1,51 @@
-"""The package's error, and the ways to raise it on every rank at once."""
+"""The package's errors."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from lowrank_core.comm.collectives import gather_json
+import torch
+
+_SIGNS_OF_A_LOST_PEER = ("closed by peer", "reset by peer", "timed out", "broken pipe", "remote process exited")
 
 
 class LowRankError(ValueError):
     """A setting, model, layout or file that lowrank cannot use. The message names the cause and the fix."""
 
 
+class CommunicationError(RuntimeError):
+    """A collective failed. The message ends with what Gloo or NCCL said."""
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    return any(sign in str(error).lower() for sign in _SIGNS_OF_A_LOST_PEER)
+
+
 @contextmanager
-def on_every_rank() -> Iterator[None]:
-    """Run a block that holds no collective; if it fails on any rank, raise on all, so that none is left waiting."""
-    failure = None
+def explaining_failures(rank: int) -> Iterator[None]:
+    """For a block that holds nothing but a collective."""
     try:
         yield
-    except Exception as error:
-        failure = error
-    known = isinstance(failure, LowRankError)
-    messages = gather_json(failure and (str(failure) if known else f"{type(failure).__name__}: {failure}"))
-    if failure is not None:
-        raise failure
-    for rank, message in enumerate(messages):
-        if message is not None:
-            raise LowRankError(f"On rank {rank}: {message}")
+    except (torch.OutOfMemoryError, CommunicationError):
+        raise
+    except RuntimeError as error:
+        if not is_lost_peer(error):
+            raise CommunicationError(f"A collective failed on rank {rank}. The cause: {error}") from error
+        raise CommunicationError(
+            f"Rank {rank} lost a peer: another worker died, or did not reach this step within the process group's "
+            f"timeout. Restart from the last checkpoint. The cause: {error}"
+        ) from error
 
 
-_SAME_MODEL = "Every rank needs the same model and the same settings; pipeline parallelism is not supported."
-
-
-def require_agreement(facts: dict[str, Any], fix: str = _SAME_MODEL) -> None:
-    """Collective. Raises on every rank, naming the first fact on which two ranks differ."""
-    if len(set(gather_json(hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()))) == 1:
-        return
-    everyone = gather_json(facts)
-    for rank, theirs in enumerate(everyone):
-        for key in sorted(everyone[0].keys() | theirs.keys()):
-            if everyone[0].get(key) != theirs.get(key):
-                raise LowRankError(
-                    f"Ranks disagree on {key}: rank 0 has {everyone[0].get(key)!r} and rank {rank} has "
-                    f"{theirs.get(key)!r}. {fix}"
-                )
+@contextmanager
+def explaining_first_contact(rank: int) -> Iterator[None]:
+    """For a block in which ranks connect for the first time."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"Rank {rank} could not connect to the other ranks. Allow all TCP between the nodes, and name the "
+            "interface that reaches them in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. The cause: "
+            f"{error.__cause__ or error}"
+        ) from error

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from lowrank_core.comm.collectives import world_rank
-from lowrank_core.comm.replicas import reconcile
-from lowrank_core.engine.engine import Engine
-from lowrank_core.engine.pending import Averages
-from lowrank_core.layout.shard import Layout
-
-from .errors import LowRankError, on_every_rank, require_agreement
+from .comm.agreement import on_every_rank, require_agreement
+from .comm.collectives import world_rank
+from .engine.engine import Engine
+from .errors import LowRankError
+from .layout.shard import Layout
+from .planning.budget import make_plan
+from .planning.parcels import natural_order
 from .settings import read_settings
-from .stats import Stats, add_to_trainer_logs
-from .storage import pieces as state
+from .stats import Stats
+from .storage import pieces
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 
@@ -34,9 +34,8 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         self.settings = read_settings(settings)
         self._engine: Engine | None = None
-        self._averages: Averages | None = None
-        self._max_norm = self.settings.max_grad_norm
-        self._loss_scale = 1.0
+        self._max_norm: float | None = None
+        self._loss_scale: float | None = None
         self.step_was_skipped = False
         super().__init__(params, {key: getattr(self.settings, key) for key in GROUP_SETTINGS})
         # torch.distributed.checkpoint takes a step with any optimizer whose `state` is empty.
@@ -84,57 +83,59 @@ class LowRankOptimizer(torch.optim.Optimizer):
                     "The optimizer holds a tensor that is not a parameter of the model. Register it in the model, and "
                     "collect parameters after the model has been sharded."
                 )
-            engine = Engine(layout, self.settings, groups)
-        require_agreement({f"the shape of {shard.info.name}": shard.info.shape for shard in engine.shards})
+            infos = sorted((shard.info for shard in layout.shards if shard.param in groups), key=natural_order)
+            plan = make_plan(infos, self.settings, layout.gradient_dtype.itemsize)
+        group_of = {shard.name: groups[shard.param] for shard in layout.shards if shard.param in groups}
+        require_agreement({f"the shape of {info.name}": info.shape for info in infos})
         require_agreement(
-            {f"the group of {shard.info.name}": groups[shard.param] for shard in engine.shards}
+            {f"the group of {name}": index for name, index in group_of.items()}
             | {f"{key!r} of group {i}": str(g[key]) for i, g in enumerate(self.param_groups) for key in GROUP_SETTINGS}
         )
         with torch.no_grad():
-            frozen = [shard.weight() for shard in layout.shards if layout.replicated and shard.param not in groups]
-            reconcile([*engine.shared_state(), *frozen], layout.topology.slow)
-            layout.weights_changed(False)
+            engine = Engine(layout, plan, self.settings, group_of)
+            engine.connect()
         if not engine.matrices and world_rank() == 0:
             warnings.warn(
                 "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "
                 "The 'compress' setting names matrices to compress all the same.",
                 stacklevel=1,
             )
-        self._engine, self._max_norm = engine, self.settings.max_grad_norm
-        add_to_trainer_logs()
+        self._engine = engine
 
     def require_same_settings(self) -> None:
         """For back ends, before they make process groups. Collective."""
         require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k != "offload"})
 
     @torch.no_grad()
-    def _average(self) -> Averages:
-        if self._averages is None:
-            with torch.autocast(self.engine.layout.device.type, enabled=False):
-                self._averages = self.engine.average()
-        return self._averages
-
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Collective. A step with inf or NaN in any rank's gradient is skipped on all. Uses up the gradients."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._apply()
-        self.zero_grad()
+        self._commit()
         return loss
 
-    def _apply(self) -> None:
-        averages = self._average()
-        with torch.autocast(self.engine.layout.device.type, enabled=False):
-            self.step_was_skipped = not self.engine.apply(averages, self.param_groups, self._max_norm, self._loss_scale)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._averages, self._max_norm, self._loss_scale = None, self.settings.max_grad_norm, 1.0
-        super().zero_grad()
         if self._engine is not None:
-            if self._engine.layout.collector:
-                self._engine.layout.collector.clear()
-            self._engine.exchange.gradients_dropped()
+            self._engine.discard()
+        self._forget_step()
+
+    @torch.no_grad()
+    def _prepare(self) -> float:
+        """Collective. The unscaled norm of the averaged gradient so far."""
+        return self.engine.prepare(self._clip_limit(), self._loss_scale)
+
+    @torch.no_grad()
+    def _commit(self) -> None:
+        self.step_was_skipped = not self.engine.commit(self.param_groups, self._clip_limit(), self._loss_scale)
+        self._forget_step()
+
+    def _clip_limit(self) -> float | None:
+        """The lower of the setting and of what this step has been asked for. 0 stands for none."""
+        return min(filter(None, (self._max_norm, self.settings.max_grad_norm)), default=None)
+
+    def _forget_step(self) -> None:
+        self._max_norm = self._loss_scale = None
+        super().zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. Every rank has its own, and must save it."""
@@ -144,7 +145,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
             groups.append({**group, "params": list(range(first, first + len(group["params"])))})
             first += len(group["params"])
         if self._engine is not None:  # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
-            groups[0]["lowrank"] = {state.piece_key(): state.save_piece(self.engine)}
+            groups[0]["lowrank"] = {pieces.piece_key(): pieces.save_piece(self.engine)}
         return {"state": {}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -160,7 +161,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
                     "only."
                 )
             self.check_groups(groups)
-        state.load_pieces(self.engine, list(groups[0]["lowrank"].values()))
+        pieces.load_pieces(self.engine, list(groups[0]["lowrank"].values()))
         self.load_groups(groups)
 
     def check_groups(self, groups: list[dict[str, Any]]) -> None:

@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # A pretrained model's gradient lies in few directions, which Adam in the cores steps along less far than AdamW
     # does.
     "fine-tune": {"scale": 2.5},
-    # arXiv 2602.08007. Its own refresh is in published.py.
+    # arXiv 2602.08007. Its own refresh is in engine/published.py.
     "tsr-adam": {
         "refresh_every": 100,
         "embedding_refresh_every": 2,
@@ -67,10 +67,6 @@ class Settings:
     """Steps between checks that replicas agree. 0 turns them off."""
     seed: int = 0
     preset: str = "default"
-
-    @property
-    def published(self) -> bool:
-        return self.preset == "tsr-adam"
 
 
 def _number(value: Any) -> bool:
@@ -157,4 +153,8 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         values[key] = int(value) if "int" in types[key] else value
     if "compression" in values and "rank" in values:
         raise LowRankError("Both 'compression' and 'rank' are set, and the budget picks the ranks. Remove one of them.")
+    if values.get("preset") == "tsr-adam" and values.get("residual"):
+        raise LowRankError(
+            "The preset 'tsr-adam' has no step that would send a residual. Remove 'residual', or the preset."
+        )
     return Settings(**{**PRESETS[values.get("preset", "default")], **values})

@@ -1,9 +1,7 @@
 """Ranges of a flattened tensor. Every back end's shards are such ranges, and may start or end inside a row."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,6 +17,10 @@ class Span(NamedTuple):
     def of(self, flat: Tensor) -> Tensor:
         return flat[self.start : self.stop]
 
+    @property
+    def slice(self) -> slice:
+        return slice(self.start, self.stop)
+
     def overlap(self, other: "Span") -> "Span":
         start = max(self.start, other.start)
         return Span(start, max(start, min(self.stop, other.stop)))
@@ -30,6 +32,10 @@ class Span(NamedTuple):
     def whole_rows(self, width: int) -> "Span":
         """The smallest span of whole rows that holds this one."""
         return Span(self.start // width * width, ceil_div(self.stop, width) * width) if self.length else Span(0, 0)
+
+    def rows(self, width: int) -> "Span":
+        """The rows that this span touches."""
+        return Span(self.start // width, ceil_div(self.stop, width)) if self.length else Span(0, 0)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -56,18 +62,5 @@ def widen(flat: Tensor, span: Span, outer: Span) -> Tensor:
     return F.pad(flat, (span.start - outer.start, outer.stop - span.stop))
 
 
-BLOCK_ELEMENTS = 1 << 19
-
-
-def block_elements(device: torch.device) -> int:
-    """The size of a dense temporary. A CPU's stays in its cache; an accelerator pays for each kernel's launch."""
-    return BLOCK_ELEMENTS * (1 if device.type == "cpu" else 32)
-
-
-def row_blocks(span: Span, width: int, device: torch.device) -> Iterator[tuple[slice, Span]]:
-    """Cut a span into runs of rows, to bound temporaries. Yields the rows, and the part of the span that is in them."""
-    rows = span.whole_rows(width)
-    step = max(1, block_elements(device) // width) * width
-    for start in range(rows.start, rows.stop, step):
-        block = Span(start, min(start + step, rows.stop))
-        yield slice(block.start // width, block.stop // width), block.overlap(span)
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple

@@ -1,7 +1,5 @@
 """What the optimizer reports about its run."""
 
-import functools
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,27 +39,14 @@ class Stats:
 
 
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
+    """The optimizer inside a framework's wrappers."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def add_to_trainer_logs() -> None:
-    """If the program uses transformers' Trainer, its lines with the loss get `Stats.logs` too."""
-    if module := sys.modules.get("transformers.trainer"):
-        _extend_log(module.Trainer)
-
-
-@functools.cache
-def _extend_log(trainer_class: Any) -> None:
-    stock = trainer_class.log
-
-    @functools.wraps(stock)
-    def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        stats = getattr(innermost(trainer.optimizer), "stats", None)
-        if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
-            logs.update(stats.logs())
-        stock(trainer, logs, *args, **kwargs)
-
-    trainer_class.log = log
+def add_stats(logs: dict[str, float], optimizer: Any) -> None:
+    """Add `Stats.logs` to a line of a training log that has a loss, if the optimizer is lowrank's."""
+    stats = getattr(innermost(optimizer), "stats", None)
+    if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
+        logs.update(stats.logs())

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
-from lowrank_core.errors import on_every_rank, require_agreement
 from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
 from lowrank_tools.data.tokens import Corpus, cache_tokens, is_cache, load_tokenizer
 from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare

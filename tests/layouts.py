@@ -35,9 +35,8 @@ def train(trainee, steps):
 def everything(trainee):
     """Copies of all that this rank keeps from step to step."""
     engine = trainee.optimizer.engine
-    tensors = [tensor for matrices in engine.matrices for tensor in matrices.residuals if tensor is not None]
-    tensors += [tensor for shard in engine.shards for tensor in (shard.weight(), shard.remainder) if tensor is not None]
-    return [tensor.clone() for tensor in (*tensors, *engine.shared_state())]
+    tensors = [*engine.residuals().values(), *(shard.weight() for shard in engine.shards)]
+    return [tensor.clone() for tensor in (*tensors, *engine.masters.remainders.values(), *engine.shared_state())]
 
 
 def identical(first, second):

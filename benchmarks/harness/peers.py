@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from lowrank_core.comm import codec
-from lowrank_core.comm.message import wire_bytes
-from lowrank_core.method import refresh as method
+from lowrank_core.comm.codec import wire_bytes
+from lowrank_core.method.equalize import equalizer, track_energy
+from lowrank_core.method.refresh import orthonormalize
+from lowrank_core.method.rules import adam_direction
 from lowrank_core.planning.budget import TIGHT_BITS_PER_PARAMETER
 from lowrank_core.spans import ceil_div, pad_to
 
@@ -93,15 +95,15 @@ class PowerSGD(Peer):
         self.bytes_sent += self.vector_bytes
         for param, state in self.state.items():
             assert param.grad is not None
-            rows, columns = map(method.equalizer, state["energies"])
+            rows, columns = map(equalizer, state["energies"])
             total = state["residual"].addcmul_(param.grad * rows.T, columns)
-            sketch = self.send(total @ method.orthonormalize(state["right"]))
-            left = method.orthonormalize(sketch)
+            sketch = self.send(total @ orthonormalize(state["right"]))
+            left = orthonormalize(sketch)
             state["right"] = self.send(total.T @ left)
             param.grad = left @ state["right"].T
             total -= param.grad
             for energy, sample in zip(state["energies"], (sketch, state["right"])):
-                method.track_energy(energy, sample[None], self.steps)
+                track_energy(energy, sample[None], self.steps)
 
 
 class GaLore(Peer):
@@ -123,7 +125,7 @@ class GaLore(Peer):
             if (self.steps - 1) % self.EVERY == 0:
                 state["basis"] = torch.linalg.svd(self.send(gradient, 8), full_matrices=False).Vh[:rank]
             core = self.send(gradient @ state["basis"].T)
-            direction = method.update(core, state["first"], state["second"], self.steps, group["betas"], 1e-8, False)
+            direction = adam_direction(core, state["first"], state["second"], self.steps, group["betas"], 1e-8, False)
             weight.sub_(direction @ state["basis"], alpha=group["lr"])
             param.grad = None
 

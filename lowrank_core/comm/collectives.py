@@ -1,15 +1,16 @@
 """Collectives that behave alike on Gloo and NCCL, and that do nothing in a group of one (`None`)."""
 
-import json
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowrank_core.spans import ceil_div, pad_to
+from lowrank_core.errors import explaining_failures
 
 Group = dist.ProcessGroup | None
+
+_model_device: torch.device | None = None
 
 
 def world_size() -> int:
@@ -32,13 +33,29 @@ def position(group: Group) -> int:
     return 0 if group is None else group.rank()
 
 
+def send_from(device: torch.device) -> None:
+    """Name the accelerator that this rank's model is on. A script need not have made it the current one."""
+    global _model_device
+    _model_device = device
+
+
 def collective_device() -> torch.device:
     """Where a tensor must be for the default process group to send it."""
     backend = str(dist.get_backend()) if dist.is_initialized() else "gloo"
     accelerator = torch.accelerator.current_accelerator()
     if "gloo" in backend or accelerator is None:
         return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return _model_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def over_gloo(group: Group, device: torch.device) -> bool:
+    """Gloo works in host memory and holds up its caller. NCCL only queues work on a stream."""
+    return group is not None and (device.type == "cpu" or f"{device.type}:gloo" in dist.get_backend_config(group))
+
+
+def _sendable(tensor: Tensor, group: Group) -> Tensor:
+    is_staged = tensor.device.type != "cpu" and over_gloo(group, tensor.device)
+    return (tensor.cpu() if is_staged else tensor).contiguous()
 
 
 def all_gather(part: Tensor, group: Group) -> Tensor:
@@ -46,72 +63,59 @@ def all_gather(part: Tensor, group: Group) -> Tensor:
     if group is None:
         return part[None]
     parts = part.new_empty(group.size(), *part.shape)
-    dist.all_gather(list(parts), part.contiguous(), group=group)
+    all_gather_into(parts.view(-1), part.reshape(-1), group)
     return parts
 
 
-def share_rows(matrices: Tensor, group: Group) -> Tensor:
-    """(b, m, r), the same on each rank -> this rank's even share of the rows, with zeros where they run out."""
-    count = ceil_div(matrices.shape[1], size(group))
-    return pad_to(matrices[:, position(group) * count :][:, :count].mT, count).mT
+def all_gather_into(whole: Tensor, part: Tensor, group: dist.ProcessGroup) -> None:
+    """Both are flat. `part` may be this rank's own part of `whole`."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Renamed in torch 2.13.
+    outgoing = _sendable(part, group)
+    incoming = whole if outgoing.device == whole.device else outgoing.new_empty(whole.shape)
+    with explaining_failures(world_rank()):
+        gather(incoming, outgoing, group=group)
+    if incoming is not whole:
+        whole.copy_(incoming)
 
 
-def gather_rows(share: Tensor, rows: int, group: Group) -> Tensor:
-    """Undoes `share_rows`."""
-    return all_gather(share, group).transpose(0, 1).flatten(1, 2)[:, :rows].contiguous()
-
-
-def reduce_scatter(parts: Tensor, group: Group) -> Tensor:
-    """(ranks, ...) on each rank -> the sum of everyone's part for this rank.
-
-    Built on all-to-all: Gloo's own reduce-scatter sends twice as much.
-    """
+def reduce_scatter(parts: Tensor, group: Group, mean: bool = False) -> Tensor:
+    """(ranks, ...) on each rank -> the sum, or the mean, of everyone's part for this rank. Uses up `parts`."""
     if group is None:
         return parts[0]
-    received = torch.empty_like(parts)
-    dist.all_to_all_single(received, parts.contiguous(), group=group)
-    return received.sum(0)
+    if over_gloo(group, parts.device):  # Its own reduce-scatter sends twice as much as an all-to-all.
+        sizes = [parts[0].numel()] * len(parts)
+        terms = parts.div_(len(parts)) if mean else parts
+        return all_to_all(terms.reshape(-1), sizes, sizes, group).view(parts.shape).sum(0)
+    reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # Renamed in torch 2.13.
+    total = parts.new_empty(parts.shape[1:])
+    with explaining_failures(world_rank()):
+        reduce(total.view(-1), parts.reshape(-1), dist.ReduceOp.AVG if mean else dist.ReduceOp.SUM, group=group)
+    return total
 
 
-class Trade:
-    """An all-to-all that runs in the background: row k of `outgoing` is for rank k. In a pair, a lone row is for the
-    other rank.
+def all_to_all(flat: Tensor, sent: Sequence[int], received: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    """`sent[k]` elements go to rank k, and `received[k]` come from it."""
+    outgoing = _sendable(flat, group)
+    incoming = outgoing.new_empty(sum(received))
+    with explaining_failures(world_rank()):
+        dist.all_to_all_single(incoming, outgoing, list(received), list(sent), group=group)
+    return incoming.to(flat.device)
 
-    Gloo sends only once the peer has said that it is ready, and its own all-to-all says so after sending. On a slow
-    link that word waits behind the data, and the two directions take turns. So on CPU the receives are posted first.
+
+def swap(outgoing: Mapping[int, Tensor], group: dist.ProcessGroup, tag: int = 0) -> dict[int, Tensor]:
+    """Send each of these ranks its tensor, and receive one of the same size from it. Other ranks need no connection.
+
+    Gloo sends only once the peer has said that it is ready. On a slow link that word would wait behind the data, and
+    the two directions would take turns. So the receives are posted first.
     """
-
-    POINT_TO_POINT = ("cpu",)
-    _unfinished: ClassVar[set["Trade"]] = set()
-    """Gloo's connection stalls if the tensors of a transfer are freed."""
-
-    def __init__(self, outgoing: Tensor, group: dist.ProcessGroup) -> None:
-        me, ranks, lone = group.rank(), group.size(), len(outgoing) < group.size()
-        self._incoming = incoming = torch.empty_like(outgoing)
-        if outgoing.device.type not in self.POINT_TO_POINT:
-            rows = [me, 1 - me] if lone else None
-            self._works = [dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)]
-            return
-        peers = {peer % ranks: 0 if lone else peer % ranks for peer in range(me + 1, me + ranks)}
-        self._works = [dist.irecv(incoming[row], group=group, group_src=peer) for peer, row in peers.items()]
-        self._works += [dist.isend(outgoing[row], group=group, group_dst=peer) for peer, row in peers.items()]
-        self._unfinished.add(self)
-        if not lone:
-            incoming[me] = outgoing[me]
-
-    def wait(self) -> Tensor:
-        """The rows that came."""
-        while self._works:
-            self._works.pop().wait()
-        self._unfinished.discard(self)
-        return self._incoming
-
-
-def gather_json(value: Any) -> list[Any]:
-    """Every rank's value. JSON rather than `all_gather_object`, which would unpickle what peers send."""
-    text, group, device = json.dumps(value).encode(), world(), collective_device()
-    if group is None:
-        return [json.loads(text)]
-    longest = int(all_gather(torch.tensor([len(text)], device=device), group).max())
-    mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
-    return [json.loads(bytes(row)) for row in all_gather(mine, group).tolist()]
+    sendable = {peer: _sendable(tensor, group) for peer, tensor in outgoing.items()}
+    incoming = {peer: torch.empty_like(tensor) for peer, tensor in sendable.items()}
+    transfers = [
+        dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer)
+        for operation, tensors in ((dist.irecv, incoming), (dist.isend, sendable))
+        for peer, tensor in tensors.items()
+    ]
+    with explaining_failures(world_rank()):
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+    return {peer: tensor.to(outgoing[peer].device) for peer, tensor in incoming.items()}

@@ -6,20 +6,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lowrank_core.devices import tactics_for
+
 from .collectives import Group, all_gather, collective_device
 
-_CHUNK = 1 << 18
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_RUN = 1 << 18
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LARGEST_TEMPORARY = 1 << 25
 
 
 def checksum(tensor: Tensor) -> Tensor:
     """Integer arithmetic on the bits, so that every kind of device gets the same sum. It depends on the order."""
-    bits = tensor.detach().reshape(-1).view(_BITS[tensor.element_size()])
-    odd = torch.arange(1, 2 * min(len(bits), _CHUNK) + 1, 2, device=tensor.device)
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for chunk in bits.split(_CHUNK):
-        total = total * 1_000_003 + (chunk * odd[: len(chunk)]).sum()
-    return total
+    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    odd = torch.arange(1, 2 * min(len(bits), _RUN) + 1, 2, device=tensor.device)
+    whole_runs, rest = bits.split([len(bits) - len(bits) % _RUN, len(bits) % _RUN])
+    total = (rest * odd[: len(rest)]).sum()
+    if not len(whole_runs):
+        return total
+    runs_at_once = max(1, min(tactics_for(tensor.device).block_elements, _LARGEST_TEMPORARY) // _RUN)
+    sums = [(runs * odd).sum(1) for runs in whole_runs.view(-1, _RUN).split(runs_at_once)]
+    return total + 1_000_003 * checksum(torch.cat(sums))
 
 
 @torch.no_grad()

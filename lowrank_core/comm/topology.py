@@ -3,16 +3,15 @@
 import os
 import socket
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
-import torch.distributed as dist
-
-from lowrank_core._torch import timeout_of_default_group
 from lowrank_core.errors import LowRankError
 from lowrank_core.spans import Span, even_share
 
-from .collectives import Group, gather_json, position, size, world_rank, world_size
+from .agreement import gather_json
+from .collectives import Group, position, size, world_rank, world_size
+from .groups import Lease, lease_groups
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Topology:
 
     fast: Group = None
     slow: Group = None
+    lease: Lease = field(default_factory=Lease)
+    """While it lives, nobody else is given these groups."""
 
     @property
     def node_size(self) -> int:
@@ -49,24 +50,11 @@ def machines() -> list[int]:
     return [len(list(ranks)) for _, ranks in groupby(gather_json(launcher_node or socket.gethostname()))]
 
 
-_groups: dict[tuple[Group, tuple[tuple[int, ...], ...]], Group] = {}
-
-
-def subgroup(members: list[list[int]]) -> dist.ProcessGroup:
-    """This rank's group in a partition of the world. Collective. Cached, since each group costs sockets."""
-    key = (dist.group.WORLD, tuple(map(tuple, members)))
-    if key not in _groups:
-        # A new group would otherwise wait the back end's default time for a dead peer, not the user's.
-        _groups[key], _ = dist.new_subgroups_by_enumeration(members, timeout=timeout_of_default_group())
-    group = _groups[key]
-    assert group is not None
-    return group
-
-
 def from_nodes(nodes: list[list[int]]) -> Topology:
-    """`nodes[j][k]` is the global rank at position k of node j."""
-    across = [list(ranks) for ranks in zip(*nodes)]
-    return Topology(subgroup(nodes) if len(across) > 1 else None, subgroup(across) if len(nodes) > 1 else None)
+    """`nodes[j][k]` is the global rank at position k of node j. Collective."""
+    counterparts = [list(ranks) for ranks in zip(*nodes)]
+    (fast, slow), lease = lease_groups([nodes, counterparts])
+    return Topology(fast, slow, lease)
 
 
 def resolve_node_size(node_size: int | None) -> int:
@@ -89,8 +77,11 @@ def resolve_node_size(node_size: int | None) -> int:
 
 def from_node_size(node_size: int | None) -> Topology:
     """Nodes of consecutive ranks."""
-    node_size = resolve_node_size(node_size)
-    return from_nodes([list(range(first, first + node_size)) for first in range(0, world_size(), node_size)])
+    return from_nodes(consecutive_nodes(resolve_node_size(node_size)))
+
+
+def consecutive_nodes(node_size: int) -> list[list[int]]:
+    return [list(range(first, first + node_size)) for first in range(0, world_size(), node_size)]
 
 
 def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> Topology:

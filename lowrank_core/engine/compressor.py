@@ -1,175 +1,196 @@
-"""A batch of matrices of one shape, taken through a step on this rank's rows."""
+"""Compressors: what stands for a batch of matrices on the wire, and how their bases change."""
 
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.method import refresh as method
-from lowrank_core.method.refresh import LEFT, RIGHT
+from lowrank_core.method import projection
+from lowrank_core.method.equalize import equalizer
+from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.refresh import orthonormalize, seeded_normal
+from lowrank_core.method.rules import BasisChange, Momentum, State
 from lowrank_core.planning.budget import MatrixPlan
-from lowrank_core.planning.schedule import Clock
+from lowrank_core.planning.schedule import Clock, Schedule
 from lowrank_core.settings import Settings
-from lowrank_core.spans import Span, row_blocks, widen
 
+from .blocks import Block, Blocks
 from .node_state import NodeState
+from .residual import Residual
+from .workspace import Workspace
 
 BASES = ("left_basis", "right_basis")
 ENERGIES = ("row_energy", "column_energy")
+CAPTURED = "captured"
+
+Rows = Callable[[], Iterable[tuple[Block, Tensor]]]
+"""Goes through this rank's rows of the matrices that are compressed, as stacks (b, k, n)."""
+Survey = Generator[Tensor, Tensor, State]
+"""Yields tensors on their owners, is sent their means over the nodes, and returns new bases."""
 
 
-def seeded_normal(seed: int, label: str, *shape: int) -> Tensor:
-    """The same numbers on every rank, device and back end."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{seed} {label}".encode())))
+@dataclass
+class Task:
+    """What a step asks of one batch. It is known before the step's backward pass."""
+
+    step: int
+    side: int | None
+    """The basis whose sketch is sent, or None for the core."""
+    factor: float
+    """The matrices are multiplied by this: a forecast of the clipping and the loss scale."""
+    clock: Clock
+    new_bases: State = field(default_factory=dict)
+    """From a survey, on their owners. They count once the step is committed."""
 
 
-class MatrixBatch:
-    """Bases, cores and moments are stacked. Gradients and weights are worked on where they lie, never copied whole."""
+class Arrival(NamedTuple):
+    """A batch's cores or sketches, on their owners."""
 
-    def __init__(self, shards: Sequence[Shard], plan: MatrixPlan, settings: Settings, layout: Layout) -> None:
-        self.shards, self.plan, self._settings = shards, plan, settings
-        self._like = torch.empty(0, device=layout.device, dtype=layout.dtype)
-        self._node = layout.topology.fast
-        count, rank = len(shards), plan.rank
-        fields = {name: self._like.new_zeros(count, rank, rank) for name in ("first_moment", "second_moment")}
-        fields["captured"] = self._like.new_zeros(count, 1)
-        for basis, energy, length in zip(BASES, ENERGIES, (plan.rows, plan.columns)):
-            start = [seeded_normal(settings.seed, f"{shard.info.name} {basis}", length, rank) for shard in shards]
-            fields[basis] = method.orthonormalize(torch.stack(start).to(self._like))
-            fields[energy] = self._like.new_zeros(count, length)
-        self.state = NodeState(fields, layout.topology.fast)
-        home = "cpu" if settings.offload else layout.device
-        self.residuals = [
-            self._like.new_zeros(shard.gradient_span.length, device=home) if settings.residual else None
-            for shard in shards
-        ]
+    mean: Tensor
+    sent: Tensor
+    """This node's term of the mean."""
+    factor: float
+    """What the matrices should have been multiplied by."""
 
-    def project(self, members: Span, side: int | None, factor: float) -> Tensor:
-        """This rank's terms of these matrices' cores, or of their sketches for `side`. Changes no state."""
-        state = self.state.gather(*BASES, *ENERGIES, members=members)
-        lefts, rights = state["left_basis"], state["right_basis"]
-        length = self.plan.rank if side is None else (self.plan.rows, self.plan.columns)[side]
-        shares = self._like.new_zeros(members.length, length, self.plan.rank)
-        for index, scales, share, left, right in zip(
-            range(*members), self._equalizers(state, factor), shares, lefts, rights
-        ):
-            # Between refreshes the residual has nothing inside the bases, so a core needs only the gradient.
-            for rows, block in self.blocks(index, scales, with_residual=side is not None):
-                if side is None:
-                    share += method.project(block, left[rows], right)
-                elif side == LEFT:
-                    torch.mm(block, right, out=share[rows])
-                else:
-                    share.addmm_(block.T, left[rows])
-        return shares
 
-    def apply(
+class Compressor(ABC):
+    """Two-sided projection of a batch of matrices of one shape. Its kinds differ in how they refresh the bases.
+
+    Every rank of a node works on its own rows. Work on whole cores, sketches and bases is done by their owner.
+    """
+
+    schedule: ClassVar[type[Schedule]] = Schedule
+    surveys: ClassVar[bool] = False
+    """Whether a step may need exchanges of its own before it projects, and so cannot begin during backward."""
+
+    def __init__(
         self,
-        mean: Tensor,
-        sent: Tensor | None,
-        side: int | None,
-        factor: float,
-        correction: float,
-        step: int,
-        clock: Clock,
-        group: Mapping[str, Any],
+        names: Sequence[str],
+        plan: MatrixPlan,
+        settings: Settings,
+        state: NodeState,
+        blocks: Blocks,
+        workspace: Workspace,
     ) -> None:
-        """Write the residuals, refresh, update the moments and lift.
-
-        `mean` is over all nodes, and `sent`, which only residuals need, is this node's term of it. Both are used up.
-        `factor` is what the gradient should have been multiplied by, and `correction` its ratio to the forecast.
-        """
-        state = self.state.gather()
-        plan, lr, (beta1, beta2) = self.plan, float(group["lr"]), group["betas"]
-        if sent is not None:
-            beta1 = method.shortened(beta1, min(plan.rows, plan.columns), plan.rank)
-            if side is not None:
-                correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
-            self._keep_residuals(state, sent.mul_(correction), side, factor)
-        cores = mean.mul_(correction)
-        if side is not None:
-            cores = self._refresh(state, cores, side, step, clock, beta1)
-        # A sketch brings gradient that has already waited in the residual, so it is applied ahead of the momentum.
-        directions = method.update(
-            cores, state["first_moment"], state["second_moment"], step, (beta1, beta2), group["eps"], side is not None
+        """Collective in the node. `state` has the fields of `shapes`."""
+        self._plan, self._settings, self._state, self._blocks, self._workspace = (
+            plan,
+            settings,
+            state,
+            blocks,
+            workspace,
         )
-        lefts, rights = state["left_basis"], state["right_basis"] @ directions.mT
-        if self._settings.equalize:
-            lefts, rights = method.even_out(lefts, directions, rights)
-        # A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has.
-        step_size = lr * plan.scale * (1 if plan.published else (plan.rows * plan.columns) ** 0.5 / plan.rank)
-        for shard, left, right in zip(self.shards, lefts, rights):
-            for rows, span in row_blocks(shard.weight_span, plan.columns, self._like.device):
-                master = shard.master(span, self._like.device)
-                with self._as_rows(master, span) as block:
-                    method.lift(block, left[rows], right, step_size, 1 - lr * group["weight_decay"])
-                shard.store(master, span)
-        self.state.keep(state)
+        self._owners, self._count = state.owners, len(names)
+        self._owned_names = names[self._owners.mine.slice]
+        self.residual: Residual | None = Residual(blocks, workspace) if settings.residual else None
+        lengths = zip(BASES, (plan.rows, plan.columns))
+        state.keep({basis: orthonormalize(self._normal(basis, length, plan.rank)) for basis, length in lengths})
 
-    def _refresh(
-        self, state: dict[str, Tensor], sketches: Tensor, side: int, step: int, clock: Clock, beta1: float
-    ) -> Tensor:
-        def facing(cores: Tensor) -> Tensor:
-            return cores.mT if side == RIGHT else cores
+    @staticmethod
+    def shapes(plan: MatrixPlan) -> dict[str, tuple[int, ...]]:
+        """Of its fields, for one matrix."""
+        left = {BASES[LEFT]: (plan.rows, plan.rank), ENERGIES[LEFT]: (plan.rows,)}
+        right = {BASES[RIGHT]: (plan.columns, plan.rank), ENERGIES[RIGHT]: (plan.columns,)}
+        return left | right | {CAPTURED: (1,)}
 
-        moments = facing(state["first_moment"]), facing(state["second_moment"])
-        new = method.refresh(sketches, state[BASES[side]], *moments, beta1, self._node)
-        squares = method.sum_of_squares(sketches)
-        if self._settings.equalize:
-            method.track_energy(state[ENERGIES[side]], squares / self.plan.rank, clock.refreshes[side] + 1)
-        waited = step - clock.refreshed_at[side] if self._settings.residual else 1
-        captured = method.captured_share(squares.sum(1), new.old_core, waited)
-        state["captured"].lerp_(captured[:, None], 1 / min(sum(clock.refreshes) + 1, 8))
-        state[BASES[side]] = new.basis
-        state["first_moment"], state["second_moment"] = facing(new.first).contiguous(), facing(new.second).contiguous()
-        return facing(new.core).contiguous()
+    def survey(self, rows: Rows, task: Task) -> Survey | None:
+        return None
 
-    def _keep_residuals(self, state: dict[str, Tensor], sent: Tensor, side: int | None, factor: float) -> None:
-        """residual += gradient - what this node sent. What was sent is rounded, so the rounding is kept too."""
-        lefts = sent if side == LEFT else state["left_basis"]
-        rights = sent @ state["right_basis"].mT if side is None else (state["right_basis"], sent)[side].mT
-        for shard, residual, scales, left, right in zip(
-            self.shards, self.residuals, self._equalizers(state, factor), lefts, rights
-        ):
-            assert residual is not None
-            gradient = shard.gradient()
-            for rows, span in row_blocks(shard.gradient_span, self.plan.columns, self._like.device):
-                with self._as_rows(span.within(shard.gradient_span).of(residual), span) as block:
-                    if gradient is not None:
-                        block.addcmul_(self._rows(gradient, shard, span) * scales[0][rows], scales[1])
-                    block.addmm_(left[rows], right, alpha=-1)
+    def start(self, rows: Rows, task: Task) -> Tensor:
+        """The node's cores (mine, r, r), or its sketches, on their owners. Reads `rows` once, and changes no state."""
+        bases, scales = self._gather(task)
+        if task.side is None:
+            return self._owners.sum(self._cores(rows, bases, scales))
+        return self._sum_sketches(self._sketches(rows, bases[1 - task.side], scales, task.side), task.side)
 
-    def blocks(self, index: int, scales: tuple[Tensor, Tensor], with_residual: bool) -> Iterator[tuple[slice, Tensor]]:
-        """This rank's rows of the equalized gradient, plus the residual if asked, a run of rows at a time."""
-        shard, residual = self.shards[index], self.residuals[index] if with_residual else None
-        gradient = shard.gradient()
-        for rows, span in row_blocks(shard.gradient_span, self.plan.columns, self._like.device):
-            if gradient is not None:
-                block = self._rows(gradient, shard, span) * scales[0][rows]
-                if residual is None:
-                    yield rows, block.mul_(scales[1])
-                else:
-                    yield rows, torch.addcmul(self._rows(residual, shard, span), block, scales[1], out=block)
-            elif residual is not None:
-                yield rows, self._rows(residual, shard, span)
+    @abstractmethod
+    def commit(
+        self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum
+    ) -> tuple[Tensor, BasisChange | None]:
+        """Write the residual, and this compressor's fields of `owned`. Returns the cores in the new bases."""
 
-    def _equalizers(self, state: dict[str, Tensor], factor: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each matrix, factors (m, 1) and (n,). `factor` undoes the loss scale and clips."""
-        return zip(method.equalizer(state["row_energy"])[..., None] * factor, method.equalizer(state["column_energy"]))
+    @abstractmethod
+    def changed_fields(self, task: Task) -> list[str]: ...
 
-    def _rows(self, flat: Tensor, shard: Shard, span: Span) -> Tensor:
-        part = span.within(shard.gradient_span).of(flat).to(self._like.device)
-        return widen(part, span, span.whole_rows(self.plan.columns)).view(-1, self.plan.columns)
+    def _gather(self, task: Task) -> tuple[dict[int, Tensor], tuple[Tensor, Tensor]]:
+        """By side, the bases that the task needs and the equalizing factors. The left ones have this rank's rows."""
+        window, needed = self._blocks.window.slice, [side for side in (LEFT, RIGHT) if side != task.side]
+        own_rows = self._state.own_rows(BASES[LEFT], self._blocks.windows)
+        missing = [BASES[side] for side in needed if side == RIGHT or own_rows is None]
+        whole = self._state.gather(*missing, *ENERGIES)
+        if task.new_bases:
+            whole.update(zip(task.new_bases, self._owners.broadcast(list(task.new_bases.values()))))
+        bases = {RIGHT: whole[BASES[RIGHT]]} if RIGHT in needed else {}
+        if BASES[LEFT] in whole:
+            bases[LEFT] = whole[BASES[LEFT]][:, window]
+        elif own_rows is not None:
+            bases[LEFT] = own_rows
+        row_scale, column_scale = self._scales(whole, task.factor)
+        return bases, (row_scale[:, window], column_scale)
 
-    @contextmanager
-    def _as_rows(self, part: Tensor, span: Span) -> Iterator[Tensor]:
-        """The elements `span` as whole rows on the working device; changes are written back."""
-        outer = span.whole_rows(self.plan.columns)
-        block = widen(part.to(self._like), span, outer)
-        yield block.view(-1, self.plan.columns)
-        if block is not part:
-            part.copy_(span.within(outer).of(block))
+    def _scales(self, state: State, factor: float) -> tuple[Tensor, Tensor]:
+        return equalizer(state[ENERGIES[LEFT]]).mul_(factor), equalizer(state[ENERGIES[RIGHT]])
+
+    def _cores(self, rows: Rows, bases: dict[int, Tensor], scales: tuple[Tensor, Tensor]) -> Tensor:
+        """Between refreshes the residual has nothing inside the bases, so a core needs only the matrices."""
+        shorter = LEFT if self._blocks.window.length <= self._plan.columns else RIGHT
+        sketches = self._equalized_sketches(rows, bases[1 - shorter], scales, shorter)
+        return bases[LEFT].mT @ sketches if shorter == LEFT else sketches.mT @ bases[RIGHT]
+
+    def _sketches(self, rows: Rows, basis: Tensor, scales: tuple[Tensor, Tensor], side: int) -> Tensor:
+        """This rank's terms of the sketches of the equalized matrices plus the residual."""
+        if self.residual is not None and not self._workspace.tensor_cores:
+            return self._multiply(self._with_residual(rows, scales, self.residual), basis, side)
+        # Two products cost less than the passes over memory that would add the matrices first.
+        sketches = self._equalized_sketches(rows, basis, scales, side)
+        if self.residual is not None:
+            for block in self._blocks:
+                with self.residual.reading(block) as unsent:
+                    self._add_term(sketches, block, unsent, basis, side)
+        return sketches
+
+    def _equalized_sketches(self, rows: Rows, basis: Tensor, scales: tuple[Tensor, Tensor], side: int) -> Tensor:
+        """The factors go into the basis and the result, which are far smaller than the matrices."""
+        scaled_basis = projection.scale_rows(basis, scales[1 - side], self._workspace.gradient_dtype)
+        return projection.scale_rows(self._multiply(rows(), scaled_basis, side), scales[side], self._workspace.dtype)
+
+    def _with_residual(
+        self, rows: Rows, scales: tuple[Tensor, Tensor], residual: Residual
+    ) -> Iterable[tuple[Block, Tensor]]:
+        for block, stack in rows():
+            with residual.reading(block) as unsent:
+                total = projection.add_equalized(unsent, stack, *self._block_scales(block, scales), in_place=False)
+            yield block, total
+
+    def _block_scales(self, block: Block, scales: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return self._blocks.rows_of(block, scales[LEFT]), scales[RIGHT][block.members.slice]
+
+    def _multiply(self, stacks: Iterable[tuple[Block, Tensor]], basis: Tensor, side: int) -> Tensor:
+        """Left: (count, this rank's rows, width). Right: this rank's terms of (count, n, width)."""
+        length = self._blocks.window.length if side == LEFT else self._plan.columns
+        sketches = basis.new_zeros(self._count, length, basis.shape[2])
+        for block, stack in stacks:
+            self._add_term(sketches, block, stack, basis, side)
+        return sketches
+
+    def _add_term(self, sketches: Tensor, block: Block, stack: Tensor, basis: Tensor, side: int) -> None:
+        if side == LEFT:
+            projection.add_left_sketch(self._blocks.rows_of(block, sketches), stack, basis[block.members.slice])
+        else:
+            projection.add_right_sketch(sketches[block.members.slice], stack, self._blocks.rows_of(block, basis))
+
+    def _sum_sketches(self, terms: Tensor, side: int) -> Tensor:
+        window = self._blocks.window
+        if side == LEFT and window.length < self._plan.rows:
+            terms = F.pad(terms, (0, 0, window.start, self._plan.rows - window.stop))
+        return self._owners.sum(terms)
+
+    def _normal(self, label: str, *shape: int) -> Tensor:
+        """Random numbers for the matrices that this rank owns. No other rank draws them."""
+        values = self._workspace.empty(len(self._owned_names), *shape)
+        for name, matrix in zip(self._owned_names, values):
+            matrix.copy_(seeded_normal(self._settings.seed, f"{name} {label}", *shape))
+        return values

@@ -1,154 +1,199 @@
-"""One step for the whole model, the same on every back end: project, exchange, update, lift."""
+"""The owner of a step. Back ends call `backward_ended`, `prepare`, `commit` and `discard`, and touch nothing else."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.comm.message import Message, sent_per_byte
-from lowrank_core.comm.replicas import reconcile
+from lowrank_core.comm.link import sent_per_byte
+from lowrank_core.comm.message import Message
+from lowrank_core.errors import explaining_first_contact
 from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.planning.budget import make_plan
+from lowrank_core.method.rules import Hyperparameters
+from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.settings import Settings
-from lowrank_core.spans import BLOCK_ELEMENTS
 from lowrank_core.stats import Stats
 
-from . import published
-from .compressor import MatrixBatch
-from .dense import DenseBatch
-from .pending import Averages, Exchange, Request
+from .compressor import Arrival, Task
+from .exchange import Averages, Request
+from .parts import Parts
+from .passes import Habits
+from .pending import PendingStep
+from .vote import Intent
 
-ADAPT_EVERY = 16
-BATCH_ELEMENTS = 1 << 24
+LARGEST_NORM = 1e15
+"""Beyond this, squares overflow fp32."""
+CLIP_EPS = 1e-6
 
 
 def is_finite(norm: float) -> bool:
-    """Beyond this, squares overflow fp32."""
-    return norm < 1e15
-
-
-def _natural_order(shard: Shard) -> list[str]:
-    """Layer 2 before layer 10, and the same order on every back end."""
-    return [part.zfill(9) if part.isdigit() else part for part in shard.info.name.split(".")]
+    return norm < LARGEST_NORM
 
 
 class Engine:
-    def __init__(self, layout: Layout, settings: Settings, group_index: Mapping[Tensor, int]) -> None:
-        self.layout, self.settings, self._group_index = layout, settings, group_index
-        trained = [shard for shard in layout.shards if shard.param in group_index]
-        self.shards = sorted(trained, key=_natural_order)
-        self.plan = make_plan([shard.info for shard in self.shards], settings, layout.element_size)
+    def __init__(self, layout: Layout, plan: Plan, settings: Settings, groups: Mapping[str, int]) -> None:
+        """Collective in the node. `groups` has the index of each trained parameter's group."""
+        self.layout, self.plan, self.settings, self._groups = layout, plan, settings, groups
+        self.parts = Parts(layout, plan, settings, groups)
+        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
+        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
+        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes)
+        self.habits = Habits(groups, layout.passes)
         self.stats = Stats()
-        for shard in self.shards:
-            shard.keep_master(torch.device("cpu") if settings.offload else layout.device)
-        plans = self.plan.matrices
-        compressed = [shard for shard in self.shards if shard.info.name in plans]
-        numel = sum(shard.info.numel for shard in compressed)
-        # A batch refreshes as one, so none may be a large part of the model.
-        batches = self._batched(compressed, lambda shard: plans[shard.info.name], min(BATCH_ELEMENTS, numel // 6))
-        self.matrices = [MatrixBatch(batch, plans[batch[0].info.name], settings, layout) for batch in batches]
-        dense = [shard for shard in self.shards if shard.info.name not in plans]
-        self.dense = [
-            DenseBatch(batch, layout) for batch in self._batched(dense, lambda s: s.info.numel, BLOCK_ELEMENTS)
-        ]
-        self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
-        self.schedule = Schedule([(batch.plan, len(batch.shards)) for batch in self.matrices], self.plan.fixed_bytes)
         self.expected_clip = self.expected_loss_scale = 1.0
-        self.exchange = Exchange(layout, self.plan, self.matrices, self.dense, self._request, settings.seed)
-        if layout.collector and not settings.published:
-            layout.collector.on_arrival = lambda index: self.exchange.gradient_arrived(trained[index])
+        self.pending: PendingStep | None = None
+        layout.gradients.subscribe(self._gradient_arrived)
 
-    def _batched(self, shards: Sequence[Shard], kind: Callable[[Shard], Hashable], most: int) -> Iterator[list[Shard]]:
-        alike: dict[Hashable, list[Shard]] = {}
-        for shard in shards:
-            alike.setdefault((kind(shard), self._group_index[shard.param]), []).append(shard)
-        for members in alike.values():
-            count = max(1, most // max(1, members[0].info.numel))
-            yield from (members[first : first + count] for first in range(0, len(members), count))
-
-    def _request(self) -> Request:
-        step = self.stats.steps + 1
-        sides = [None] * len(self.matrices) if self.settings.published else self.schedule.sides(step)
-        factor = self.expected_clip / self.expected_loss_scale
-        return Request(dict(zip(self.matrices, sides)), factor, self._adapts_at(step))
-
-    def average(self) -> Averages:
-        """Project and exchange. Collective."""
-        if self.settings.published:
-            if self.layout.collector:
-                self.layout.collector.finish()
-            published.refresh(self.matrices, self.stats.steps + 1, self.settings.seed, self.exchange)
-        return self.exchange.finish()
-
-    def apply(
-        self, averages: Averages, groups: Sequence[Mapping[str, Any]], max_norm: float | None, loss_scale: float
-    ) -> bool:
-        """Update and lift, unless the gradient is not finite. Returns whether it was.
-
-        The norm arrives with the cores, so they were sent with a forecast of the clipping, and are corrected here.
-        """
-        stats, request, rest = self.stats, averages.request, averages.messages[-1]
-        stats.grad_norm, self.expected_loss_scale = averages.norm / loss_scale, loss_scale
-        self._count_bytes()
-        if not is_finite(stats.grad_norm):
-            stats.skipped_steps += 1
-            return False
-        stats.steps = step = stats.steps + 1
-        clip = min(1.0, max_norm / (stats.grad_norm + 1e-6)) if max_norm else 1.0
-        self.expected_clip = max(clip, self.expected_clip / 2)
-        factor = clip / loss_scale
-        for batch, clock in zip(self.matrices, self.schedule.clocks):
-            group, side = groups[self._group_index[batch.shards[0].param]], request.sides[batch]
-            mean = averages.read(batch, Message.get)
-            sent = averages.read(batch, Message.own) if self.settings.residual else None
-            batch.apply(mean, sent, side, factor, factor / request.factor, step, clock, group)
-            stats.refreshes += 0 if side is None else len(batch.shards)
-        for dense in self.dense:
-            gradients = rest.get(dense) * (factor / request.factor)
-            dense.apply(gradients, step, groups[self._group_index[dense.shards[0].param]])
-        self.schedule.advance(step, list(request.sides.values()))
-        if request.captured:
-            self._adapt(rest.get("captured")[0].tolist())
-        if self.settings.check_every and step % self.settings.check_every == 0:
-            self._check_replicas()
+    def connect(self) -> None:
+        """Collective. Reach the other nodes, as a step will, and take the first one's weights where they differ."""
+        link, weights = self.parts.link, []
+        with explaining_first_contact(world_rank()):
+            link.start(Message(torch.zeros(1, dtype=torch.float64, device=self.layout.device)), 0)
+            link.wait()
+        if self.layout.replicated:
+            weights = [shard.weight() for shard in self.layout.shards if shard.name not in self._groups]
+        link.reconcile([*self.shared_state(), *weights])
         self.layout.weights_changed(False)
-        return True
 
-    def _count_bytes(self) -> None:
-        share = sent_per_byte(max(2, self.layout.topology.nodes))
-        for kind, size in self.exchange.sent.items():
-            self.stats.bytes_by_kind[kind] += size * share
-        self.exchange.sent.clear()
-        gathers, self.layout.gathered_bytes = self.layout.gathered_bytes, 0.0
-        self.stats.bytes_by_kind["gathers"] += gathers
-        self.stats.dense_bytes += self.plan.all_reduce_bytes * share + gathers
+    def backward_ended(self) -> None:
+        """This rank's backward pass, if one was under way, is over or has failed."""
+        if self.pending is not None:
+            self.pending.backward_ended()
 
-    def _adapts_at(self, step: int) -> bool:
-        return step % ADAPT_EVERY == 0 and bool(self.matrices) and not self.settings.published
+    def prepare(self, max_norm: float | None, loss_scale: float | None) -> float:
+        """Collective. Average the gradients so far, and return their unscaled norm. Nothing is changed yet."""
+        averages = self._finish(Intent(max_norm, loss_scale))
+        return averages.norm / (averages.vote.intent.loss_scale or 1.0)
 
-    def _adapt(self, captured: list[float]) -> None:
-        shares = dict(zip((shard.info.name for batch in self.matrices for shard in batch.shards), captured))
-        self.stats.captured = shares
-        self.schedule.adapt([fmean(shares[shard.info.name] for shard in batch.shards) for batch in self.matrices])
+    def commit(self, groups: Sequence[Hyperparameters], max_norm: float | None, loss_scale: float | None) -> bool:
+        """Collective. Apply the gradients and use them up. Returns False, with no change, if they were not finite."""
+        averages = self._finish(Intent(max_norm, loss_scale, commits=True))
+        pending, agreed, stats = self._pending_step(), averages.vote, self.stats
+        self.expected_loss_scale = agreed.intent.loss_scale or 1.0
+        stats.grad_norm = averages.norm / self.expected_loss_scale
+        self.habits.learn(agreed.passes, agreed.any_late, agreed.one_sided_drop, pending.passes.used)
+        self._count_bytes(pending)
+        applies = is_finite(stats.grad_norm)
+        if applies:
+            with self.parts.workspace.arithmetic():
+                self._apply(pending.request, averages, groups)
+        else:
+            stats.skipped_steps += 1
+        self._end_step()
+        return applies
+
+    def discard(self) -> None:
+        """Forget this rank's gradients. Other ranks need not do the same."""
+        if self.pending is not None:
+            self.pending.discard()
+
+    def expect_loss_scale(self, loss_scale: float) -> None:
+        """Between steps, if it is known that the next one has another scale than the last."""
+        self.expected_loss_scale = loss_scale
+
+    def abandon_step(self) -> None:
+        """Collective. Bring a step that any rank has begun to its end, and apply nothing."""
+        self._pending_step().finish(Intent(commits=True))
+        self._end_step()
+
+    def resume(self, stats: Stats, expected_clip: float, expected_loss_scale: float) -> None:
+        vars(self.stats).update(vars(stats))
+        self.expected_clip, self.expected_loss_scale = expected_clip, expected_loss_scale
+
+    def close(self) -> None:
+        """Let go of the model."""
+        self.layout.patches.close()
+
+    def residuals(self) -> dict[Shard, Tensor]:
+        """Flat, writable views of this rank's span of each."""
+        self.parts.workspace.offload.wait()
+        kept = [(batch.shards, batch.compressor.residual) for batch in self.matrices]
+        return {
+            shard: share for shards, residual in kept if residual for shard, share in zip(shards, residual.shares())
+        }
 
     def shared_state(self) -> list[Tensor]:
         """This rank's tensors that its counterpart on every node should hold too."""
-        tensors = [tensor for batch in self.batches for tensor in batch.state.held()]
+        self.parts.workspace.offload.wait()
+        tensors = [field for batch in self.parts.batches for field in batch.state.padded.values()]
         if self.layout.replicated:
-            tensors += [t for shard in self.shards for t in (shard.weight(), shard.remainder) if t is not None]
+            tensors += [shard.weight() for shard in self.shards]
+            tensors += self.masters.remainders.values()
         return tensors
 
+    def _gradient_arrived(self, name: str, synced: bool) -> None:
+        self._pending_step().gradient_arrived(name, synced)
+
+    def _finish(self, intent: Intent) -> Averages:
+        self.layout.check()
+        return self._pending_step().finish(intent)
+
+    def _pending_step(self) -> PendingStep:
+        if self.pending is None:
+            self.layout.topology.lease.set_busy(True)
+            self.pending = PendingStep(self.parts, self._request(), self.habits)
+        return self.pending
+
+    def _end_step(self) -> None:
+        self.pending = None
+        self.layout.gradients.drop_own()
+        self.layout.gradients.drop_reduced()
+        self.layout.topology.lease.set_busy(False)
+
+    def _request(self) -> Request:
+        """The norm arrives with the cores, so they are sent with a forecast of the clipping, and corrected later."""
+        step, factor = self.stats.steps + 1, self.expected_clip / self.expected_loss_scale
+        sides = zip(self.matrices, self.schedule.sides(step), self.schedule.clocks)
+        tasks = {batch: Task(step, side, factor, clock) for batch, side, clock in sides}
+        name = f"step {step + self.stats.skipped_steps} of optimizer {self.layout.topology.lease.name}"
+        return Request(name, tasks, factor, self.schedule.adapts_at(step))
+
+    def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+        stats, max_norm, offload = self.stats, averages.vote.intent.max_norm, self.parts.workspace.offload
+        stats.steps += 1
+        clip = min(1.0, max_norm / (stats.grad_norm + CLIP_EPS)) if max_norm else 1.0
+        self.expected_clip = max(clip, self.expected_clip / 2)
+        factor = clip / self.expected_loss_scale
+        for batch, task in request.tasks.items():
+            arrival = Arrival(*averages.carriers[batch].read(batch), factor)
+            batch.commit(task, arrival, groups[self._groups[batch.shards[0].name]], self.masters)
+            stats.refreshes += 0 if task.side is None else len(batch.shards)
+        for dense, gradients in averages.dense.items():
+            group = groups[self._groups[dense.shards[0].name]]
+            dense.commit(gradients.mul_(factor / request.factor), stats.steps, group, self.masters)
+        offload.end_pass()
+        if offload.is_elsewhere(self.shards[0].weight()):
+            offload.wait()  # The framework knows nothing of our streams.
+
+        self.schedule.advance(stats.steps, [task.side for task in request.tasks.values()])
+        if request.with_captured:
+            self._adapt(averages.captured)
+        if self.settings.check_every and stats.steps % self.settings.check_every == 0:
+            self._check_replicas()
+        self.layout.weights_changed(False)
+
+    def _count_bytes(self, pending: PendingStep) -> None:
+        share, gathers = sent_per_byte(max(2, self.parts.link.nodes)), self.layout.gathers.take()
+        for kind, size in pending.sent.items():
+            self.stats.bytes_by_kind[kind] += size * share
+        self.stats.bytes_by_kind["gathers"] += gathers
+        self.stats.dense_bytes += self.plan.all_reduce_bytes * share + gathers
+
+    def _adapt(self, captured: list[float]) -> None:
+        shares = dict(zip((shard.name for batch in self.matrices for shard in batch.shards), captured))
+        self.stats.captured = shares
+        self.schedule.adapt([fmean(shares[shard.name] for shard in batch.shards) for batch in self.matrices])
+
     def _check_replicas(self) -> None:
-        differing, sent = reconcile(self.shared_state(), self.layout.topology.slow)
+        differing, sent = self.parts.link.reconcile(self.shared_state())
         self.stats.bytes_by_kind["control"] += sent * self.layout.topology.node_size
         if differing:
             self.stats.repairs += 1
-            if self.layout.topology.node == 0:
+            if self.parts.link.node == 0:
                 warnings.warn(
                     f"At step {self.stats.steps}, {differing} tensors of rank {world_rank()} differed between nodes "
                     "and were copied from the first. Different devices round differently; with equal ones, suspect "

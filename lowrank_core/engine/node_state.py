@@ -1,52 +1,75 @@
 """State that is the same on every node (bases, moments), split among a node's ranks except while it is in use."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import torch
 from torch import Tensor
 
-from lowrank_core.comm.collectives import Group, all_gather, position, size
-from lowrank_core.spans import Span, ceil_div, even_share, pad_to
+from lowrank_core._torch import copy_each
+from lowrank_core.comm.collectives import all_gather, position, size
+from lowrank_core.comm.owners import Owners
+from lowrank_core.method.rules import State
+from lowrank_core.spans import Span, ceil_div, even_share
+
+from .workspace import Workspace
 
 
 class NodeState:
-    """Named fields for `count` parameters of one shape. Each rank holds an even share of every parameter's field."""
+    """Named fields for `count` parameters of one shape. Each rank holds an even share of every parameter's field.
 
-    def __init__(self, fields: dict[str, Tensor], group: Group) -> None:
-        """`fields` are the first values, (count, ...) each."""
-        self._group = group
-        self._shapes = {name: value.shape[1:] for name, value in fields.items()}
-        self._held: dict[str, Tensor] = {}
-        self.keep(fields)
+    That is also how checkpoints hold them, so a rank can save with no help from the others.
+    """
 
-    def span(self, name: str) -> Span:
-        return even_share(prod(self._shapes[name]), size(self._group), position(self._group))
+    def __init__(self, count: int, shapes: Mapping[str, tuple[int, ...]], workspace: Workspace, turn: int = 0) -> None:
+        self._group, self._shapes = workspace.node, shapes
+        self.owners = Owners(count, self._group, turn)
+        ranks = size(self._group)
+        self._spans = {
+            name: [even_share(prod(shape), ranks, k) for k in range(ranks)] for name, shape in shapes.items()
+        }
+        self.padded = {name: workspace.zeros(count, ceil_div(prod(shape), ranks)) for name, shape in shapes.items()}
+        """(count, width): this rank's shares, with zeros where they are short."""
 
     def shares(self, index: int) -> dict[str, tuple[Span, Tensor]]:
         """Writable views of what this rank holds for one parameter."""
-        return {name: (self.span(name), held[index]) for name, held in self._held.items()}
+        return {name: (self._span(name), self._share(name)[index]) for name in self._shapes}
 
-    def held(self) -> list[Tensor]:
-        return list(self._held.values())
+    def gather(self, *names: str) -> State:
+        """The whole of these fields, on every rank. Collective in the node."""
+        shares = [self.padded[name] for name in names]
+        if self._group is not None:
+            gathered = all_gather(torch.cat(shares, 1), self._group).transpose(0, 1)
+            shares = [part.flatten(1) for part in gathered.split([share.shape[1] for share in shares], 2)]
+        return self._shaped(names, shares)
 
-    def gather(self, *names: str, members: Span | None = None) -> dict[str, Tensor]:
-        """The whole of these fields, or of all, for these parameters or for all. Collective in the node."""
-        names = names or tuple(self._shapes)
-        held = {name: members.of(self._held[name]) if members else self._held[name] for name in names}
-        if self._group is None:
-            return {name: held[name].unflatten(1, self._shapes[name]) for name in names}
-        widths = [ceil_div(prod(self._shapes[name]), self._group.size()) for name in names]
-        mine = torch.cat([pad_to(held[name], width) for name, width in zip(names, widths)], 1)
-        return {
-            name: parts.transpose(0, 1).flatten(1)[:, : prod(self._shapes[name])].unflatten(1, self._shapes[name])
-            for name, parts in zip(names, all_gather(mine, self._group).split(widths, 2))
+    def own_rows(self, name: str, windows: Sequence[Span]) -> Tensor | None:
+        """This rank's window of rows of a field (count, m, r), if on every rank that is just its share."""
+        width = self._shapes[name][1]
+        if [Span(rows.start * width, rows.stop * width) for rows in windows] != self._spans[name]:
+            return None
+        return self._share(name).unflatten(1, (windows[position(self._group)].length, width))
+
+    def collect(self) -> State:
+        """All fields of the parameters that this rank owns. Collective in the node."""
+        return self._shaped(list(self.padded), self.owners.collect(list(self.padded.values())))
+
+    def keep(self, owned: State) -> None:
+        """Take back these fields from their owners. Collective in the node."""
+        dealt = self.owners.deal([field.flatten(1) for field in owned.values()], [self._spans[name] for name in owned])
+        moved = {
+            name: share
+            for name, share in zip(owned, dealt)
+            if share.untyped_storage() is not self.padded[name].untyped_storage()
         }
+        copy_each([self._share(name) for name in moved], list(moved.values()))
 
-    def keep(self, fields: dict[str, Tensor]) -> None:
-        for name, value in fields.items():
-            span = self.span(name)
-            share = value.flatten(1)[:, span.start : span.stop]
-            if name not in self._held:
-                self._held[name] = share.clone(memory_format=torch.contiguous_format)
-            elif share.data_ptr() != self._held[name].data_ptr() or share.stride() != self._held[name].stride():
-                self._held[name].copy_(share)
+    def _span(self, name: str) -> Span:
+        return self._spans[name][position(self._group)]
+
+    def _share(self, name: str) -> Tensor:
+        return self.padded[name][:, : self._span(name).length]
+
+    def _shaped(self, names: Sequence[str], padded: Sequence[Tensor]) -> State:
+        shapes = [self._shapes[name] for name in names]
+        return {name: flat[:, : prod(shape)].unflatten(1, shape) for name, shape, flat in zip(names, shapes, padded)}

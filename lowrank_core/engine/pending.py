@@ -1,208 +1,169 @@
-"""Gets a step's cores and sketches averaged, beginning while the backward pass still runs."""
+"""A step from its first gradient until it is committed.
 
-import math
+Every rank goes through the same collectives in the same order: the agreed rounds of the reduction, with the parcels
+between the buckets of the last. Its backward passes only decide how soon it gets to each. Whatever does not fit that
+order is reported in a vote, and then all ranks reduce what is left and send again.
+"""
+
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from lowrank_core.comm.collectives import world_rank
-from lowrank_core.comm.message import Message
-from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.method.norm_sketch import CountSketch
-from lowrank_core.planning.budget import Plan
-from lowrank_core.planning.parcels import cut
-from lowrank_core.spans import Span, block_elements
+from lowrank_core.comm.collectives import all_gather, world_rank
+from lowrank_core.devices import upload
 
-from .compressor import MatrixBatch
-from .dense import DenseBatch
+from .exchange import Averages, Exchange, Request
+from .parts import Parts
+from .passes import HOLDING_STEPS, Habits, Passes
+from .vote import Intent, Vote
 
-
-class Run(NamedTuple):
-    """Neighbours in a batch that travel in one parcel."""
-
-    batch: MatrixBatch
-    members: Span
-
-    @property
-    def shards(self) -> Sequence[Shard]:
-        return self.batch.shards[self.members.start : self.members.stop]
+PATIENCE_SECONDS = 5.0
+"""Over Gloo, backward lets a reduction catch up, so that gradients do not pile up. After this long it goes on without:
+the other ranks may be waiting for this one somewhere else."""
 
 
-@dataclass
-class Request:
-    """What a step sends. It is known before the step's backward pass."""
-
-    sides: dict[MatrixBatch, int | None]
-    factor: float
-    """Gradients are multiplied by this: a forecast of the clipping and the loss scale."""
-    captured: bool
-    """Whether the captured shares go along."""
-
-
-@dataclass
-class Averages:
-    """A step's averages. Nothing has been changed yet, so the step can still be dropped."""
-
-    request: Request
-    norm: float = math.nan
-    """Of the averaged gradient as backward made it, with any loss scale."""
-    messages: list[Message] = field(default_factory=list)
-    """The last also holds the dense gradients."""
-    carriers: dict[MatrixBatch, dict[Run, Message]] = field(default_factory=dict)
-
-    def read(self, batch: MatrixBatch, how: Callable[[Message, Run], Tensor]) -> Tensor:
-        """The batch's cores or sketches, by `Message.get` or `Message.own`. Collective in the node."""
-        parts = [how(self.carriers[batch][run], run) for run in sorted(self.carriers[batch])]
-        return torch.cat(parts) if parts[1:] else parts[0]
-
-
-class Exchange:
-    """Parcels leave in a fixed order, each once its gradients have come as often as they ever did in a step.
-
-    That is a guess. If more comes after all, on any rank, a flag in the last parcel makes every rank send again. So
-    all ranks issue the same collectives, and the result does not depend on when a parcel left.
-    """
-
-    def __init__(
-        self,
-        layout: Layout,
-        plan: Plan,
-        matrices: Sequence[MatrixBatch],
-        dense: Sequence[DenseBatch],
-        request: Callable[[], Request],
-        seed: int,
-    ) -> None:
-        self._layout, self._plan, self._matrices, self._dense, self._request = layout, plan, matrices, dense, request
-        self._parcels = _runs(matrices, layout, plan)
-        self._parcel_of = {s: i for i, parcel in enumerate(self._parcels) for run in parcel for s in run.shards}
-        numel = sum(shard.info.numel for shard in self._parcel_of)
-        self._sketch = CountSketch(numel, seed, layout.device, layout.dtype)
-        self._arrivals: Counter[Shard] = Counter()
-        self._expected: Counter[Shard] = Counter()
-        self._averages: Averages | None = None
-        self._stale = self._finishing = False
+class PendingStep:
+    def __init__(self, parts: Parts, request: Request, habits: Habits) -> None:
+        self._parts, self.request, self._gradients = parts, request, parts.layout.gradients
+        self.passes = Passes(self._gradients, [shard.name for shard in parts.shards], habits)
         self.sent: Counter[str] = Counter()
-        """Message bytes by kind, for the reader to clear."""
+        """The size of the node's messages, by kind."""
+        self._attempts = 0
+        self._averages: Averages | None = None
+        self._changed = self._one_sided_drop = self._has_resent = False
+        self._last_reduction: futures.Future[None] | None = None
+        self._is_patient = True
 
-    @property
-    def begun(self) -> bool:
-        return self._averages is not None
+        surveys = any(batch.compressor.surveys for batch in parts.matrices)
+        sends_early = habits.are_regular and self._gradients.readable_in_backward and not surveys
+        self._early = self._new_exchange() if sends_early else None
+        self._early_parcels = [
+            frozenset(s.name for batch in parcel for s in batch.shards) for parcel in parts.parcels[:-1]
+        ]
+        self.parcels_gone = 0
+        self._is_careful = not habits.are_regular
 
-    def gradient_arrived(self, shard: Shard) -> None:
-        if shard not in self._parcel_of:
-            return
-        self._arrivals[shard] += 1
-        self._stale |= self._parcel_of[shard] < self._gone
-        while self._expected and not self._finishing and self._gone < len(self._parcels) - 1:
-            waited_for = (shard for run in self._parcels[self._gone] for shard in run.shards)
-            if any(self._arrivals[shard] < self._expected[shard] for shard in waited_for):
-                break
-            self._send_next()
+    def gradient_arrived(self, name: str, synced: bool) -> None:
+        self._changed = True
+        self._parts.background.follow_current_stream()
+        if synced and self.passes.repeats(name):
+            self.backward_ended()
+        self.passes.note(name, synced)
+        self._advance()
 
-    def gradients_dropped(self) -> None:
-        self._arrivals.clear()
-        self._stale = self.begun
+    def backward_ended(self) -> None:
+        self.passes.end_pass()
+        self._advance()
 
-    def finish(self) -> Averages:
-        """Collective."""
-        self._finishing = True
-        if self._layout.collector:
-            self._layout.collector.finish()
-        self._expected |= self._arrivals
-        while True:
-            while self._gone < len(self._parcels):
-                self._send_next()
-            averages, self._averages, self._stale = self._averages, None, False
-            assert averages is not None
-            self.complete(averages.messages)
-            # The step's one wait for the device. Ranks must agree to the bit, so the sum is taken on the host.
-            keys = [*self._dense, *(["norm"] if self._matrices else []), *(["stale"] if self._parcels[1:] else [])]
-            values = torch.cat([averages.messages[-1].get(key).flatten() for key in keys]).cpu().double().numpy()
-            if not (self._parcels[1:] and values[-1]):
-                break
-        averages.norm = math.sqrt((values * values).sum()) / averages.request.factor
-        self._finishing = False
-        return averages
+    def discard(self) -> None:
+        """Forget this rank's gradients. The round that it has begun is still finished, with zeros."""
+        self._changed = True
+        self._gradients.drop_own()
+        self.backward_ended()
+        if self.passes.dropped_rounds < self.passes.rounds:
+            self._submit(self._gradients.drop_reduced)
+        self.passes.drop()
 
-    def message(self) -> Message:
-        return Message(self._layout.topology, self._layout.dtype)
+    def finish(self, intent: Intent) -> Averages:
+        """Collective. The averages of all that has come so far. It may be called again, and more may come before."""
+        self.backward_ended()
+        while self.passes.owes_a_round:
+            self.passes.begin_round()
+            self.backward_ended()
+        self._parts.background.wait()
+        with self._parts.workspace.arithmetic():
+            if self._averages is None:
+                self._averages = self._first_attempt(intent)
+            elif self._averages.vote.intent.commits:
+                self._warn_if_changed()
+                return self._averages
+            else:  # Only a vote can tell whether another rank has run a backward pass since.
+                vote = self._vote(intent, stale=self._changed, drops_are_settled=True)
+                self._averages.vote = self._new_exchange().vote_only(vote)
+            if self._averages.vote.needs_resending:
+                self._averages = None  # Its memory is free for the next.
+                self._has_resent = True
+                self._averages = self._careful_attempt(intent)
+        self._changed = False
+        return self._averages
 
-    def complete(self, messages: Sequence[Message]) -> None:
-        with _naming_lost_peers():
-            for stage in (Message.start, Message.relay, Message.wait):
-                for message in messages:
-                    stage(message)
-        for message in messages:
-            self.sent += message.bytes_by_kind()
+    def _first_attempt(self, intent: Intent) -> Averages:
+        if self._is_careful:
+            return self._careful_attempt(intent)
+        unreduced = any(self._gradients.holds(shard.name) for shard in self._parts.shards)
+        stale = unreduced or (self.passes.any_late and self.parcels_gone > 0)
+        exchange, self._early = self._early or self._new_exchange(), None
+        return exchange.finish(self.parcels_gone, self._vote(intent, stale))
 
-    @property
-    def _gone(self) -> int:
-        return len(self._averages.messages) if self._averages else 0
+    def _careful_attempt(self, intent: Intent) -> Averages:
+        """The node first makes sure that its shares are complete, which costs a further wait for the device."""
+        buckets, workspace = self._gradients.buckets, self._parts.workspace
+        if buckets:
+            mine = [self.passes.dropped_rounds, *(any(map(self._gradients.holds, bucket)) for bucket in buckets)]
+            by_rank = all_gather(upload(mine, torch.int64, workspace.device), workspace.node).tolist()
+            dropped_rounds, *held = zip(*by_rank)
+            if len(set(dropped_rounds)) > 1:
+                self._drop_for_the_whole_node()
+            unreduced = [bucket for bucket, ranks in zip(buckets, held) if any(ranks)]
+            for bucket in unreduced:
+                self._gradients.take(bucket)()
+            if unreduced:
+                self.passes.caught_up()
+        return self._new_exchange().finish(0, self._vote(intent, stale=False, drops_are_settled=True))
 
-    @torch.no_grad()
-    def _send_next(self) -> None:
-        averages = self._averages = self._averages or Averages(self._request())
-        message, request = self.message(), averages.request
-        with torch.autocast(self._layout.device.type, enabled=False):
-            for run in self._parcels[self._gone]:
-                side = request.sides[run.batch]
-                shares = run.batch.project(run.members, side, request.factor)
-                message.put(run, shares, run.batch.plan.bits, "cores" if side is None else "refresh")
-                averages.carriers.setdefault(run.batch, {})[run] = message
-            averages.messages.append(message)
-            if self._gone == len(self._parcels):
-                self._put_rest(message, request)
-        with _naming_lost_peers():
-            message.start()
+    def _drop_for_the_whole_node(self) -> None:
+        self._gradients.drop_reduced()
+        self.passes.drop()
+        self._one_sided_drop = True
+        warnings.warn(
+            f"Only some ranks of rank {world_rank()}'s node called zero_grad after a backward pass that the node had "
+            "begun to sum. One rank's term cannot be taken out, so this step goes without that sum. For the next "
+            f"{HOLDING_STEPS} steps each rank keeps its gradients to itself until the step. Under no_sync, a pass can "
+            "always be dropped.",
+            stacklevel=1,
+        )
 
-    def _put_rest(self, message: Message, request: Request) -> None:
-        layout, start = self._layout, 0
-        for dense in self._dense:
-            message.put(dense, dense.gradients().mul_(request.factor), self._plan.dense_bits, "dense")
-        for shard in (shard for batch in self._matrices for shard in batch.shards):
-            gradient, offset = shard.gradient(), start + shard.gradient_span.start
-            for part in () if gradient is None else gradient.split(block_elements(layout.device)):
-                self._sketch.add(part.to(layout.device, layout.dtype), offset)
-                offset += len(part)
-            start += shard.info.numel
-        if self._matrices:
-            message.put("norm", self._sketch.take()[None].mul_(request.factor), self._plan.norm_bits, "control")
-        if self._parcels[1:]:
-            message.put("stale", torch.full((1, 1), float(self._stale), device=layout.device), 16, "control")
-        if request.captured:
-            # Every rank has these already, but other devices may round them otherwise, and decisions must not differ.
-            captured = torch.cat([batch.state.gather("captured")["captured"] for batch in self._matrices]).T
-            message.put("captured", captured * (layout.topology.local_rank == 0), 16, "control")
+    def _warn_if_changed(self) -> None:
+        if self._changed:
+            warnings.warn(
+                f"Rank {world_rank()} changed its gradients after clip_grad_norm_, while other ranks went straight to "
+                "step(). The step uses the gradients as they were. Call clip_grad_norm_ on every rank.",
+                stacklevel=1,
+            )
 
+    def _vote(self, intent: Intent, stale: bool, drops_are_settled: bool = False) -> Vote:
+        passes = self.passes
+        dropped = passes.dropped_rounds if self._gradients.buckets and not drops_are_settled else 0
+        any_late = passes.any_late or self._has_resent
+        return Vote(intent, stale, any_late, passes.count, dropped, dropped, self._one_sided_drop)
 
-def _runs(batches: Sequence[MatrixBatch], layout: Layout, plan: Plan) -> list[list[Run]]:
-    """What each parcel holds. A batch spans layers, so it may be spread over several."""
-    infos = [shard.info for shard in layout.shards]
-    pieces = [parcel.matrices for parcel in cut(infos, plan)] if layout.topology.nodes > 1 else [list(plan.matrices)]
-    parcel_of = {name: index for index, names in enumerate(pieces) for name in names}
-    runs: list[list[Run]] = [[] for _ in pieces]
-    for batch in batches:
-        members = Span(0, 0)
-        for index, alike in groupby(parcel_of[shard.info.name] for shard in batch.shards):
-            members = Span(members.stop, members.stop + len(list(alike)))
-            runs[index].append(Run(batch, members))
-    return runs
+    def _new_exchange(self) -> Exchange:
+        self._attempts += 1
+        return Exchange(self._parts, self.request, self._attempts, self.sent)
 
+    def _advance(self) -> None:
+        """Go on through the fixed order, as far as the gradients allow."""
+        self._send_ready_parcels()
+        while bucket := self.passes.next_bucket():
+            if self._is_patient and self._last_reduction is not None:
+                self._is_patient = bool(futures.wait([self._last_reduction], PATIENCE_SECONDS).done)
+            self._last_reduction = self._submit(self._gradients.take(bucket))
+            self._send_ready_parcels()
 
-@contextmanager
-def _naming_lost_peers() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"Rank {world_rank()} lost a peer: another worker died, or did not reach this step within the process "
-            f"group's timeout. Restart from the last checkpoint. ({error})"
-        ) from error
+    def _send_ready_parcels(self) -> None:
+        while self._early is not None and self.parcels_gone < len(self._early_parcels):
+            if not self.passes.are_final(self._early_parcels[self.parcels_gone]):
+                return
+            self.parcels_gone += 1
+            self._submit(partial(self._early.send_early, self.parcels_gone - 1))
+
+    def _submit(self, job: Callable[[], None]) -> "futures.Future[None]":
+        def run() -> None:
+            with self._parts.workspace.arithmetic():
+                job()
+
+        return self._parts.background.submit(run)

@@ -1,63 +1,61 @@
-"""The refresh of TSR-Adam as published (arXiv 2602.08007): a whole randomized SVD, with one power iteration, in a step.
+"""The compressor of TSR-Adam as published (arXiv 2602.08007).
 
-It takes four exchanges of its own, and the moments are left as they are.
+A refresh is a whole randomized SVD, with one power iteration, in one step. It takes four exchanges of its own, and the
+moments are left as they are.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize
-from lowrank_core.planning.budget import OVERSAMPLING
+from lowrank_core.method.rules import BasisChange, Momentum, State
+from lowrank_core.planning.schedule import CoresOnly
 
-from .compressor import MatrixBatch, seeded_normal
-from .pending import Exchange
+from .compressor import BASES, Arrival, Compressor, Rows, Survey, Task
+
+ITERATIONS = 2
 
 
-def refresh(batches: Sequence[MatrixBatch], step: int, seed: int, exchange: Exchange) -> None:
-    due = [batch for batch in batches if (step - 1) % batch.plan.refresh_every == 0]
-    if not due:
-        return
+class PublishedRefresh(Compressor):
+    schedule = CoresOnly
+    surveys = True
 
-    def averaged_products(factors: list[Tensor], transposed: bool) -> list[Tensor]:
-        message = exchange.message()
-        for batch, factor in zip(due, factors):
-            message.put(batch, _products(batch, factor, transposed), batch.plan.bits, "refresh")
-        exchange.complete([message])
-        return [message.get(batch) for batch in due]
+    def survey(self, rows: Rows, task: Task) -> Survey | None:
+        return self._randomized_svd(rows, task.step) if (task.step - 1) % self._plan.refresh_every == 0 else None
 
-    rights = []
-    for batch in due:
-        plan, like = batch.plan, batch.state.gather("captured")["captured"]
-        shape = (plan.columns, min(plan.rank + OVERSAMPLING, plan.rows, plan.columns))
-        rights.append(
-            torch.stack([seeded_normal(seed, f"{s.info.name} {step}", *shape) for s in batch.shards]).to(like)
-        )
-    for _ in range(2):
-        lefts = [orthonormalize(sketch) for sketch in averaged_products(rights, transposed=False)]
-        small = averaged_products(lefts, transposed=True)
-        if not all(sketch.abs().max() < 1e15 for sketch in small):
-            return  # The step will be skipped.
-        rights = [orthonormalize(sketch) for sketch in small]
-    for batch, left, sketch in zip(due, lefts, small):
-        right, _, rotation = torch.linalg.svd(sketch, full_matrices=False)
+    def commit(
+        self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum
+    ) -> tuple[Tensor, BasisChange | None]:
+        owned.update(task.new_bases)
+        return arrival.mean.mul_(arrival.factor / task.factor), None
+
+    def changed_fields(self, task: Task) -> list[str]:
+        return list(task.new_bases)
+
+    def _randomized_svd(self, rows: Rows, step: int) -> Survey:
+        right = self._normal(str(step), self._plan.columns, self._plan.sketch_width)
+        for _ in range(ITERATIONS):
+            left = orthonormalize(_finite((yield self._product(rows, right, LEFT))))
+            small = _finite((yield self._product(rows, left, RIGHT)))
+            right = orthonormalize(small)
+        right, _, rotation = torch.linalg.svd(small, full_matrices=False)
+        left, right = left @ rotation.mT[..., : self._plan.rank], right[..., : self._plan.rank]
         # The moments are not carried, so they mean something only while the vectors keep their signs.
-        old = batch.state.gather("left_basis")["left_basis"]
-        left = left @ rotation.mT[..., : batch.plan.rank]
-        signs = torch.where((left * old).sum(1, keepdim=True) < 0, -1.0, 1.0)
-        batch.state.keep({"left_basis": left * signs, "right_basis": right[..., : batch.plan.rank] * signs})
+        agreement = (left * self._state.collect()[BASES[LEFT]]).sum(1, keepdim=True)
+        signs = torch.where(agreement < 0, -1.0, 1.0)
+        return {BASES[LEFT]: left * signs, BASES[RIGHT]: right * signs}
+
+    def _product(self, rows: Rows, factor: Tensor, side: int) -> Tensor:
+        """The node's G @ factor, or Gᵀ @ factor. Both `factor` and the result are on their owners."""
+        if side == LEFT:
+            (factor,) = self._owners.broadcast([factor])
+        else:
+            (factor,) = self._owners.deal([factor], [self._blocks.windows])
+        terms = self._multiply(rows(), factor.to(self._workspace.gradient_dtype), side)
+        return self._sum_sketches(terms.to(self._workspace.dtype), side)
 
 
-def _products(batch: MatrixBatch, factors: Tensor, transposed: bool) -> Tensor:
-    """This rank's share of gradient @ factor, or of gradient.T @ factor."""
-    plan = batch.plan
-    shares = factors.new_zeros(len(factors), plan.columns if transposed else plan.rows, factors.shape[2])
-    ones = (factors.new_ones(plan.rows, 1), factors.new_ones(plan.columns))
-    for index, (share, factor) in enumerate(zip(shares, factors)):
-        for rows, block in batch.blocks(index, ones, with_residual=False):
-            if transposed:
-                share.addmm_(block.T, factor[rows])
-            else:
-                share[rows] = block @ factor
-    return shares
+def _finite(sketch: Tensor) -> Tensor:
+    """A step with such numbers will be skipped, but the SVD must not fail on the way."""
+    return torch.where(sketch.abs() < 1e18, sketch, 0.0)

@@ -1,126 +1,156 @@
-"""Takes whole local gradients from a back end and keeps this rank's share of their mean over the node."""
+"""Where the engine finds this rank's share of the node's mean gradient. Parameters go by their names."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from lowrank_core.comm.collectives import Group, all_gather, position, reduce_scatter, size
-from lowrank_core.spans import Span, ceil_div, even_share, pad_to
+from lowrank_core.comm.buckets import buckets_of, mean_shares
+from lowrank_core.devices import used_on_this_stream
 
-BUCKET_ELEMENTS = 1 << 22
-
-
-def buckets_of(numels: Sequence[int]) -> list[list[int]]:
-    """Indices in the order that backward usually reaches them, in runs of about BUCKET_ELEMENTS."""
-    buckets: list[list[int]] = []
-    filled = BUCKET_ELEMENTS
-    for index in reversed(range(len(numels))):
-        if filled + numels[index] > BUCKET_ELEMENTS:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(index)
-        filled += numels[index]
-    return buckets
+Listener = Callable[[str, bool], None]
+"""Is told whose gradient has come, and whether that was outside `no_sync`."""
 
 
-class Collector:
-    """Gradients are reduced bucket by bucket as backward produces them, so no rank holds them all.
+class Gradients(ABC):
+    buckets: Sequence[Sequence[str]] = ()
+    """What the engine has to reduce inside the node, in this order."""
+    lockstep = False
+    """Whether the framework makes all ranks run the same backward passes."""
+    readable_in_backward = True
 
-    The buckets go in a fixed order, once a backward pass, with zeros for what a rank did not use. So every rank issues
-    the same collectives whatever its data. Call `end_pass` between backward passes, and `finish` before reading.
-    """
+    def __init__(self) -> None:
+        self._listener: Listener = lambda name, synced: None
+
+    def subscribe(self, listener: Listener) -> None:
+        self._listener = listener
+
+    @abstractmethod
+    def share(self, name: str) -> Tensor | None:
+        """Flat. `None` stands for zeros."""
+
+    @abstractmethod
+    def drop_own(self) -> None:
+        """Forget all that no other rank has been given."""
+
+    def drop_reduced(self) -> None:  # noqa: B027
+        """Forget what `reduce` has summed."""
+
+    def take(self, bucket: Sequence[str]) -> Callable[[], None]:
+        """Gives the collective that adds the node's mean of what this rank holds now to the shares."""
+        raise NotImplementedError
+
+    def holds(self, name: str) -> bool:
+        """Whether some of this gradient has yet to be reduced."""
+        return False
+
+
+class FrameworkGradients(Gradients):
+    """The framework reduces them inside the node, and keeps them in `.grad`."""
+
+    readable_in_backward = False
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor | None]]) -> None:
+        super().__init__()
+        self._readers = readers
+
+    def changed(self) -> None:
+        """For the back end to call in every backward pass."""
+        self._listener("", False)
+
+    def share(self, name: str) -> Tensor | None:
+        return self._readers[name]()
+
+    def drop_own(self) -> None:
+        """`zero_grad` has."""
+
+
+class TakenGradients(Gradients):
+    """Taken from the framework as backward produces them. As it is, for gradients that need no further reduction."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[str, Tensor] = {}
+        self._syncing: Callable[[str], bool] = lambda name: True
+
+    def follow_no_sync(self, syncing: Callable[[str], bool]) -> None:
+        """`syncing` says whether the gradient that is coming for this parameter is from outside `no_sync`."""
+        self._syncing = syncing
+
+    def take_from(self, param: Tensor, name: str, local: Callable[[Tensor], Tensor] = Tensor.detach) -> RemovableHandle:
+        """Empty `param.grad` as soon as it is ready. The framework then has nothing to reduce."""
+
+        def take(param: Tensor) -> None:
+            if param.grad is not None:
+                gradient, param.grad = param.grad, None
+                self.add(name, local(gradient))
+
+        return param.register_post_accumulate_grad_hook(take)
+
+    def add(self, name: str, gradient: Tensor) -> None:
+        """Takes ownership of `gradient`."""
+        dense = gradient.to_dense() if gradient.is_sparse else gradient
+        # FSDP2 allocates it on one stream and hands it over on another, which may read it long after it is freed.
+        _accumulate(self._held, name, used_on_this_stream(dense.detach().reshape(-1)))
+        self._listener(name, self._syncing(name))
+
+    def share(self, name: str) -> Tensor | None:
+        return self._held.get(name)
+
+    def drop_own(self) -> None:
+        self._held.clear()
+
+
+class WholeGradients(TakenGradients):
+    """Each rank of a node gets whole gradients. They are reduced bucket by bucket, so that none holds them all."""
 
     def __init__(
-        self, numels: Sequence[int], dtypes: Sequence[torch.dtype], group: Group, device: torch.device
+        self,
+        numels: Mapping[str, int],
+        dtypes: Mapping[str, torch.dtype],
+        group: dist.ProcessGroup,
+        device: torch.device,
+        lockstep: bool,
     ) -> None:
+        super().__init__()
         self._numels, self._dtypes, self._group, self._device = numels, dtypes, group, device
-        self._buckets = buckets_of(numels)
-        self._shares: dict[int, Tensor] = {}
-        self._waiting: dict[int, Tensor] = {}
-        self._next = self._passes = 0
-        self._in_pass = False
-        self.on_arrival: Callable[[int], None] = lambda index: None
-        """Called whenever this rank's share of a gradient has grown."""
+        self._shares: dict[str, Tensor] = {}
+        names = list(numels)
+        self.buckets = [[names[index] for index in bucket] for bucket in buckets_of(list(numels.values()))]
+        self.lockstep = lockstep
 
-    def span(self, index: int) -> Span:
-        return even_share(self._numels[index], size(self._group), position(self._group))
+    def share(self, name: str) -> Tensor | None:
+        return self._shares.get(name)
 
-    def gradient(self, index: int) -> Tensor | None:
-        return self._shares.get(index)
+    def holds(self, name: str) -> bool:
+        return name in self._held
 
-    def add(self, index: int, gradient: Tensor) -> None:
-        """Takes ownership of `gradient`."""
-        gradient = (gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1)
-        if self._group is None:
-            _accumulate(self._shares, index, gradient)
-            self.on_arrival(index)
-            return
-        self._in_pass = True
-        _accumulate(self._waiting, index, gradient)
-        while self._next < len(self._buckets) and all(i in self._waiting for i in self._buckets[self._next]):
-            self._reduce(self._buckets[self._next])
-            self._next += 1
-
-    def end_pass(self) -> None:
-        if self._in_pass:
-            for bucket in self._buckets[self._next :]:
-                self._reduce(bucket)
-            self._next, self._in_pass = 0, False
-            self._passes += 1
-
-    def finish(self) -> None:
-        if self._group is None:
-            return
-        self._in_pass |= not self._passes
-        self.end_pass()
-        # A weight that is shared between reentrant checkpoints gets a second gradient after its bucket has gone.
-        late = torch.tensor([int(any(i in self._waiting for i in b)) for b in self._buckets], device=self._device)
-        dist.all_reduce(late, group=self._group)
-        for bucket, count in zip(self._buckets, late.tolist()):
-            if count:
-                self._reduce(bucket)
-
-    def clear(self) -> None:
-        self.end_pass()
+    def drop_reduced(self) -> None:
         self._shares.clear()
-        self._waiting.clear()
-        self._passes = 0
 
-    def _reduce(self, bucket: list[int]) -> None:
-        ranks = size(self._group)
-        widths = [ceil_div(self._numels[index], ranks) for index in bucket]
-        dtypes = {self._dtypes[index] for index in bucket}
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        parts = torch.empty(ranks, sum(widths), dtype=dtype, device=self._device)
-        for index, part in zip(bucket, parts.split(widths, 1)):
-            if index in self._waiting:
-                part.copy_(pad_to(self._waiting.pop(index), part.numel()).view_as(part))
-            else:
-                part.zero_()
-        for index, share in zip(bucket, reduce_scatter(parts.div_(ranks), self._group).split(widths)):
-            _accumulate(self._shares, index, share[: self.span(index).length])
-        for index in bucket:
-            self.on_arrival(index)
+    def take(self, bucket: Sequence[str]) -> Callable[[], None]:
+        taken = [self._held.pop(name, None) for name in bucket]
+
+        def reduce() -> None:
+            dtypes = {self._dtypes[name] for name in bucket}
+            like = torch.empty(0, dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32, device=self._device)
+            gradients = [None if gradient is None else used_on_this_stream(gradient) for gradient in taken]
+            taken.clear()
+            numels = [self._numels[name] for name in bucket]
+            for name, share in zip(bucket, mean_shares(gradients, numels, like, self._group)):
+                _accumulate(self._shares, name, share)
+
+        return reduce
 
 
-def _accumulate(sums: dict[int, Tensor], index: int, gradient: Tensor) -> None:
-    # Sums of micro-batches are kept in at least fp32: bf16 stops growing after a few hundred terms.
-    held = sums.get(index)
-    sums[index] = gradient if held is None else held.to(torch.promote_types(held.dtype, torch.float32)).add_(gradient)
-
-
-def share_weights(weights: Sequence[Tensor], group: Group) -> None:
-    """Each rank of the node has updated its even share of these flat weights: give every rank the rest."""
-    if group is None:
+def _accumulate(sums: dict[str, Tensor], name: str, gradient: Tensor) -> None:
+    held = sums.get(name)
+    if held is None:
+        sums[name] = gradient
         return
-    ranks = group.size()
-    for dtype in dict.fromkeys(weight.dtype for weight in weights):
-        alike = [weight for weight in weights if weight.dtype == dtype]
-        for indices in buckets_of([len(weight) for weight in alike]):
-            bucket = [alike[index] for index in indices]
-            widths = [ceil_div(len(weight), ranks) for weight in bucket]
-            mine = [pad_to(even_share(len(w), ranks, group.rank()).of(w), width) for w, width in zip(bucket, widths)]
-            for weight, parts in zip(bucket, all_gather(torch.cat(mine), group).split(widths, 1)):
-                weight.copy_(parts.flatten()[: len(weight)])
+    # Sums of micro-batches are kept in at least fp32: bf16 stops growing after a few hundred terms.
+    wide = torch.promote_types(held.dtype, torch.float32)
+    sums[name] = used_on_this_stream(held).to(wide).add_(gradient)

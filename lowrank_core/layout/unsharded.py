@@ -3,40 +3,32 @@
 from collections.abc import Callable, Collection
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
+from lowrank_core.comm.agreement import on_every_rank, require_agreement
+from lowrank_core.comm.buckets import share_weights
 from lowrank_core.comm.collectives import world
 from lowrank_core.comm.replicas import reconcile
 from lowrank_core.comm.topology import Topology
-from lowrank_core.errors import LowRankError, on_every_rank, require_agreement
+from lowrank_core.errors import LowRankError
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.spans import Span
 
-from .gradients import Collector, share_weights
-from .shard import Layout, Shard, persistent_buffers
+from .builder import build_layout, persistent_buffers, whole_gradients
+from .shard import Layout, Shard
 
 
-def take_gradients(
-    param: Tensor, collector: Collector, index: int, local: Callable[[Tensor], Tensor] = Tensor.detach
-) -> torch.utils.hooks.RemovableHandle:
-    """Hand each gradient to the collector as soon as it is ready. The framework then has nothing to reduce."""
+def unsharded_layout(
+    model: nn.Module,
+    trained: Collection[Tensor],
+    topology: Topology,
+    syncing: Callable[[], bool] = lambda: True,
+    passes: int = 1,
+) -> Layout:
+    """The ranks of a node each update an even share of every weight, and then gather the rest from each other.
 
-    def take(param: Tensor) -> None:
-        if param.grad is not None:
-            gradient, param.grad = param.grad, None
-            collector.add(index, local(gradient))
-
-    return param.register_post_accumulate_grad_hook(take)
-
-
-def _flat(param: Tensor, span: Span | None = None) -> Tensor:
-    flat = param.detach().view(-1)
-    return flat if span is None else span.of(flat)
-
-
-def unsharded_layout(model: nn.Module, trained: Collection[Tensor], topology: Topology) -> Layout:
-    """The ranks of a node each update an even share of every weight, and then gather the rest from each other."""
+    `syncing` says whether the backward pass that is under way is outside `no_sync`.
+    """
     names = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
         for param, (name, *_) in names.items():
@@ -44,27 +36,36 @@ def unsharded_layout(model: nn.Module, trained: Collection[Tensor], topology: To
                 raise LowRankError(f"{name} is on the meta device. Materialize and initialize the model first.")
             if not param.is_contiguous():
                 param.data = param.data.contiguous()
-    describe = Describer(model)
-    infos = {param: describe(names[param], param.shape) for param in names}
-    require_agreement({f"parameter {info.name}": [info.shape, str(p.dtype), p in trained] for p, info in infos.items()})
+    describe, shards = Describer(model), []
+    for param in names:
+        span = topology.share(param.numel())
+        shards.append(Shard(describe(names[param], param.shape), param, span, partial(_flat, param, span), span))
+    require_agreement({f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards})
     reconcile([*map(_flat, names), *persistent_buffers(model).values()], world())
 
-    params = [param for param in names if param in trained]
-    device = (params or list(names))[0].device
-    collector = Collector([p.numel() for p in params], [p.dtype for p in params], topology.fast, device)
-    hooks = [take_gradients(param, collector, index) for index, param in enumerate(params)]
-    indices, shards = {param: index for index, param in enumerate(params)}, []
-    for param, info in infos.items():
-        span = topology.share(param.numel())
-        gradient = partial(collector.gradient, indices.get(param, -1))
-        shards.append(Shard(info, param, span, partial(_flat, param, span), span, gradient))
-    return Layout(
+    taken = [shard for shard in shards if shard.param in trained]
+    largest = max((shard.param for shard in taken or shards), key=Tensor.numel)
+    gradients = whole_gradients(taken, {shard.name: shard.param.dtype for shard in taken}, topology, largest.device)
+    gradients.follow_no_sync(lambda name: syncing())
+
+    def weights_changed(frozen_too: bool) -> None:
+        share_weights([_flat(shard.param) for shard in (shards if frozen_too else taken)], topology.fast)
+
+    layout = build_layout(
+        model,
         shards,
+        gradients,
         topology,
-        device,
-        element_size=max(params or names, key=Tensor.numel).element_size(),
-        buffers=partial(persistent_buffers, model),
-        collector=collector,
-        weights_changed=lambda frozen_too: share_weights([*map(_flat, names if frozen_too else params)], topology.fast),
-        hooks=hooks,
+        largest.device,
+        largest.dtype,
+        passes=passes,
+        weights_changed=weights_changed,
     )
+    for shard in taken:
+        layout.patches.keep(gradients.take_from(shard.param, shard.name))
+    return layout
+
+
+def _flat(param: Tensor, span: Span | None = None) -> Tensor:
+    flat = param.detach().view(-1)
+    return flat if span is None else span.of(flat)

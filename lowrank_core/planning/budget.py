@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowrank_core.comm.message import wire_bytes
+from lowrank_core.comm.codec import wire_bytes
 from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.settings import Settings
@@ -15,12 +15,16 @@ DEFAULT_BITS_PER_PARAMETER = 32 / 30
 TIGHT_BITS_PER_PARAMETER = 0.45
 """Under this budget, twice the rank at 2 bits trains better than 4 bits."""
 REFRESH_EVERY, EMBEDDING_REFRESH_EVERY = 3, 2
+MARGIN = 0.99
+"""The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
 OVERSAMPLING = 5
 """Of the published recipe's sketches."""
 
 
 @dataclass(frozen=True)
 class MatrixPlan:
+    """For a matrix whose bases are refreshed in turn, each by a sketch that takes the place of the step's core."""
+
     rows: int
     columns: int
     rank: int
@@ -28,32 +32,60 @@ class MatrixPlan:
     adaptive: bool
     scale: float
     bits: int
-    published: bool
 
     @property
     def core_bytes(self) -> int:
         return wire_bytes(self.rank**2, self.bits)
 
     @property
+    def sketch_width(self) -> int:
+        return self.rank
+
+    @property
     def sketch_bytes(self) -> tuple[int, int]:
         """For the left basis and for the right."""
-        width = min(self.rank + OVERSAMPLING, self.rows, self.columns) if self.published else self.rank
-        return wire_bytes(self.rows * width, self.bits), wire_bytes(self.columns * width, self.bits)
+        left, right = self.rows * self.sketch_width, self.columns * self.sketch_width
+        return wire_bytes(left, self.bits), wire_bytes(right, self.bits)
 
     @property
     def peak_bytes(self) -> int:
-        return self.core_bytes + 2 * sum(self.sketch_bytes) if self.published else max(self.sketch_bytes)
+        return max(self.sketch_bytes)
 
     @property
     def average_bytes(self) -> float:
-        if self.published:
-            return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every
         return self.core_bytes + (sum(self.sketch_bytes) - 2 * self.core_bytes) / self.refresh_every
+
+    @property
+    def step_scale(self) -> float:
+        """A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has."""
+        return self.scale * (self.rows * self.columns) ** 0.5 / self.rank
+
+
+class PublishedPlan(MatrixPlan):
+    """For the published recipe, whose refresh sends both sketches twice, besides the core."""
+
+    @property
+    def sketch_width(self) -> int:
+        return min(self.rank + OVERSAMPLING, self.rows, self.columns)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.core_bytes + 2 * sum(self.sketch_bytes)
+
+    @property
+    def average_bytes(self) -> float:
+        return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every
+
+    @property
+    def step_scale(self) -> float:
+        return self.scale
 
 
 @dataclass(frozen=True)
 class Plan:
     matrices: dict[str, MatrixPlan]
+    bits: int
+    """For each number of a core or sketch."""
     dense_bits: int
     norm_bits: int
     fixed_bytes: int
@@ -82,15 +114,14 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
         fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
         if matrices:
             fixed += wire_bytes(bucket_count(sum(p.numel for p in candidates if p.name in matrices)), norm_bits)
-        return Plan(matrices, dense_bits, norm_bits, fixed, numel * element_size)
+        return Plan(matrices, bits, dense_bits, norm_bits, fixed, numel * element_size)
 
-    # The margin pays for the first steps, which refresh everything, and for the checks.
-    allowance = 0.99 * numel * budget / 8
+    allowance = MARGIN * numel * budget / 8
     smallest = plan_at(0)
     if settings.compression and smallest.average_bytes > allowance:
         raise LowRankError(
             f"'compression' is {settings.compression:g}, but with these settings the model reaches at most "
-            f"{int(0.99 * smallest.all_reduce_bytes / smallest.average_bytes)}. Lower it, or leave less dense."
+            f"{int(MARGIN * smallest.all_reduce_bytes / smallest.average_bytes)}. Lower it, or leave less dense."
         )
     if not settings.compression and smallest.fixed_bytes > allowance / 2:
         return plan_at(budget)  # Much is dense: the default must not starve the matrices to make up for that.
@@ -108,9 +139,10 @@ def _plan_matrix(parameter: Parameter, settings: Settings, bits: int, allowance:
         rank, every = settings.embedding_rank or rank, settings.embedding_refresh_every or every
         scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
     adaptive = every is None and not parameter.embedding
+    kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
 
     def at(rank: int) -> MatrixPlan:
-        return MatrixPlan(rows, columns, rank, every or default_every, adaptive, scale, bits, settings.published)
+        return kind(rows, columns, rank, every or default_every, adaptive, scale, bits)
 
     side = min(rows, columns)
     if rank:

@@ -1,40 +1,78 @@
-"""How a step's message is cut into parcels that leave during backward. Pure arithmetic on shapes."""
+"""Which matrices are worked on together, and in which parcel of a step's message they leave during backward."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
+from lowrank_core.comm.link import CHANNELS
 from lowrank_core.spans import ceil_div
 
 from .budget import Plan
 from .selection import Parameter
 
-PARCELS = 4
+PARCELS = CHANNELS
 PARCEL_BYTES = 1 << 18
 """A message is cut into at most PARCELS, of about this size or more."""
+FEWEST_BATCHES = 6
+"""A batch refreshes as one, so none may be a large part of the model."""
+BASIS_ELEMENTS = 1 << 28
+"""The most that a batch's stacked bases may have. It bounds the temporaries of a refresh."""
 
 
 @dataclass
 class Parcel:
     ready: float = 1.0
     """The share of the backward pass that is over when its gradients are complete."""
-    matrices: list[str] = field(default_factory=list)
+    batches: list[int] = field(default_factory=list)
 
 
-def cut(parameters: Sequence[Parameter], plan: Plan) -> list[Parcel]:
-    """Parcels that leave at even intervals. Backward completes `parameters` from the last to the first.
+def natural_order(parameter: Parameter) -> list[str]:
+    """Layer 2 before layer 10, and the same order on every back end."""
+    return [part.zfill(9) if part.isdigit() else part for part in parameter.name.split(".")]
+
+
+def parcel_count(plan: Plan) -> int:
+    return max(1, min(PARCELS, int(plan.average_bytes // PARCEL_BYTES)))
+
+
+def make_batches(parameters: Sequence[Parameter], plan: Plan, groups: Mapping[str, int]) -> list[list[Parameter]]:
+    """Matrices of one shape and parameter group, from neighbouring layers. The same on every layout and device."""
+    matrices = sorted((each for each in parameters if each.name in plan.matrices), key=natural_order)
+    numel = sum(matrix.numel for matrix in matrices)
+    alike: dict[Hashable, list[Parameter]] = {}
+    for matrix in matrices:
+        alike.setdefault((plan.matrices[matrix.name], groups.get(matrix.name)), []).append(matrix)
+    batches = []
+    for members in alike.values():
+        shape = plan.matrices[members[0].name]
+        most = min(
+            numel // FEWEST_BATCHES // members[0].numel,
+            ceil_div(len(members), parcel_count(plan)),
+            BASIS_ELEMENTS // ((shape.rows + shape.columns) * shape.rank),
+        )
+        count = max(1, most)
+        batches += [members[first : first + count] for first in range(0, len(members), count)]
+    return batches
+
+
+def cut(parameters: Sequence[Parameter], batches: Sequence[Sequence[Parameter]], count: int) -> list[Parcel]:
+    """At most `count` parcels that leave at even intervals. Backward completes `parameters` from the last to the first.
 
     A matrix takes time in proportion to its size. The embeddings that come first take none.
     """
-    matrices = [parameter for parameter in parameters if parameter.name in plan.matrices]
+    batched = {matrix.name for batch in batches for matrix in batch}
+    matrices = [parameter for parameter in parameters if parameter.name in batched]
     total = sum(matrix.numel for matrix in dropwhile(lambda matrix: matrix.embedding, matrices))
-    count = min(PARCELS, int(plan.average_bytes // PARCEL_BYTES))
-    if count < 2 or not total:
-        return [Parcel(matrices=[matrix.name for matrix in matrices])]
-    parcels, done = [Parcel() for _ in range(count)], 0
+    if not total:
+        return [Parcel(batches=list(range(len(batches))))]
+    complete_at, done = {}, 0
     for matrix in reversed(matrices):
         done = min(total, done + matrix.numel)
-        parcel = parcels[ceil_div(done * count, total) - 1]
-        parcel.ready = done / total
-        parcel.matrices.append(matrix.name)
-    return [parcel for parcel in parcels if parcel.matrices]
+        complete_at[matrix.name] = done / total
+    parcels = [Parcel(ready=0.0) for _ in range(count)]
+    for index, batch in enumerate(batches):
+        ready = max(complete_at[matrix.name] for matrix in batch)
+        nearest = parcels[max(1, round(ready * count)) - 1]
+        nearest.ready = max(nearest.ready, ready)
+        nearest.batches.append(index)
+    return [parcel for parcel in parcels if parcel.batches]

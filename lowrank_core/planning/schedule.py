@@ -1,14 +1,19 @@
 """Which bases are refreshed at each step. Plain Python on numbers that all ranks share, so all decide alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from .budget import MatrixPlan
 
 FIRST_STEPS = 2
 """These replace the random bases: every matrix refreshes one side in each."""
+ADAPT_EVERY = 16
 PEAK = 1.8
 """An adaptive refresh waits for a later step rather than take this one above PEAK times the average."""
+MOST_REFRESHES_OWED = 3
+LEAST_MISSED = 0.1
+ROUNDING = 1e-9
 
 
 @dataclass
@@ -16,7 +21,9 @@ class Clock:
     """One batch's place in the schedule."""
 
     credit: float
+    """Refreshes that are owed."""
     side: int
+    """The basis whose turn is next."""
     rate: float
     """Refreshes a step, of either side."""
     refreshed_at: list[int] = field(default_factory=lambda: [0, 0])
@@ -26,11 +33,12 @@ class Clock:
 class Schedule:
     def __init__(self, batches: Sequence[tuple[MatrixPlan, int]], fixed_bytes: int) -> None:
         """`batches` are (plan, number of matrices). Their clocks start apart, to spread the sketches over the steps."""
-        self._batches = batches
+        self._plans = [plan for plan, _ in batches]
+        self._counts = [count for _, count in batches]
         self._quiet_bytes = fixed_bytes + sum(plan.core_bytes * count for plan, count in batches)
         self._average_bytes = fixed_bytes + sum(plan.average_bytes * count for plan, count in batches)
         self.clocks = [
-            Clock(index / len(batches), index % 2, 2 / plan.refresh_every) for index, (plan, _) in enumerate(batches)
+            Clock(index / len(batches), index % 2, 2 / plan.refresh_every) for index, plan in enumerate(self._plans)
         ]
 
     def sides(self, step: int) -> list[int | None]:
@@ -39,11 +47,13 @@ class Schedule:
             return [clock.side for clock in self.clocks]
         sides: list[int | None] = [None] * len(self.clocks)
         total = self._quiet_bytes
-        for index in sorted(range(len(sides)), key=lambda i: (self._batches[i][0].adaptive, -self.clocks[i].credit)):
-            clock, (plan, count) = self.clocks[index], self._batches[index]
-            extra = (plan.sketch_bytes[clock.side] - plan.core_bytes) * count
+        for index in sorted(range(len(sides)), key=self._urgency):
+            clock, plan = self.clocks[index], self._plans[index]
+            extra = (plan.sketch_bytes[clock.side] - plan.core_bytes) * self._counts[index]
             fits = total + extra <= PEAK * self._average_bytes
-            if clock.credit + clock.rate >= 1 - 1e-9 and (fits or not plan.adaptive or clock.credit >= 3):
+            is_due = clock.credit + clock.rate >= 1 - ROUNDING
+            may_wait = plan.adaptive and clock.credit < MOST_REFRESHES_OWED
+            if is_due and (fits or not may_wait):
                 sides[index] = clock.side
                 total += extra
         return sides
@@ -53,18 +63,42 @@ class Schedule:
             if step > FIRST_STEPS:
                 clock.credit += clock.rate - (side is not None)
             if side is not None:
-                clock.side, clock.refreshed_at[side] = 1 - side, step
+                clock.side = 1 - side
+                clock.refreshed_at[side] = step
                 clock.refreshes[side] += 1
+
+    def adapts_at(self, step: int) -> bool:
+        return bool(self.clocks) and step % ADAPT_EVERY == 0
 
     def adapt(self, captured: Sequence[float]) -> None:
         """Give more refreshes to the batches whose bases miss more, for the same bytes in all."""
-        chosen = [index for index, (plan, _) in enumerate(self._batches) if plan.adaptive]
         costs, missed = {}, {}
-        for index in chosen:
-            plan, count = self._batches[index]
-            costs[index] = max(1.0, (sum(plan.sketch_bytes) / 2 - plan.core_bytes) * count)
-            missed[index] = max(1 - captured[index], 0.1)
-        allowance = sum(costs[index] * 2 / self._batches[index][0].refresh_every for index in chosen)
-        demand = sum(costs[index] * missed[index] for index in chosen)
-        for index in chosen:
+        for index, plan in enumerate(self._plans):
+            if plan.adaptive:
+                costs[index] = max(1.0, (sum(plan.sketch_bytes) / 2 - plan.core_bytes) * self._counts[index])
+                missed[index] = max(1 - captured[index], LEAST_MISSED)
+        allowance = sum(cost * 2 / self._plans[index].refresh_every for index, cost in costs.items())
+        demand = sum(cost * missed[index] for index, cost in costs.items())
+        for index in costs:
             self.clocks[index].rate = min(1.0, missed[index] * allowance / demand)
+
+    def resume(self, saved: Sequence[Sequence[Clock]]) -> None:
+        """From the clocks of each batch's matrices. They differ if the matrices were in other batches when saved."""
+        for index, (plan, clocks) in enumerate(zip(self._plans, saved)):
+            rates = [clock.rate for clock in clocks]
+            rate = rates[0] if len(set(rates)) == 1 else fmean(rates)
+            self.clocks[index] = replace(clocks[0], rate=rate if plan.adaptive else 2 / plan.refresh_every)
+
+    def _urgency(self, index: int) -> tuple[bool, float]:
+        """Fixed rates come first, and then those who are owed most."""
+        return self._plans[index].adaptive, -self.clocks[index].credit
+
+
+class CoresOnly(Schedule):
+    """For a compressor that refreshes its bases by itself."""
+
+    def sides(self, step: int) -> list[int | None]:
+        return [None] * len(self.clocks)
+
+    def adapts_at(self, step: int) -> bool:
+        return False

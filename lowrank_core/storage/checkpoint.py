@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_rank, world_size
-from lowrank_core.errors import LowRankError, on_every_rank
+from lowrank_core.errors import LowRankError
 from lowrank_core.optimizer import LowRankOptimizer
 
-from . import pieces as state
+from . import pieces
 from .folders import SUFFIX, read_newest_save, write_save
 
 
@@ -28,17 +29,16 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
     """Collective."""
     engine = optimizer.engine
     shards = engine.layout.shards if frozen else engine.shards
-    # The copy cuts a shard loose from the larger storage that torch.save would otherwise write whole.
-    weights = {s.info.name: state.part(s.weight_span, s.master().to("cpu", copy=True)) for s in shards}
+    weights = {shard.name: pieces.part(shard.weight_span, engine.masters.read(shard)) for shard in shards}
     return {
-        "format_version": state.FORMAT_VERSION,
+        "format_version": pieces.FORMAT_VERSION,
         "rank": world_rank(),
         "world_size": world_size(),
         "weights": weights,
-        "shapes": {shard.info.name: list(shard.info.shape) for shard in shards},
+        "shapes": {shard.name: list(shard.info.shape) for shard in shards},
         "buffers": engine.layout.buffers(),
         "groups": [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
-        "piece": state.save_piece(engine, remainders=False),
+        "piece": pieces.save_piece(engine, remainders=False),
         "extra": extra,
     }
 
@@ -55,7 +55,7 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
     with on_every_rank():
         shapes, parts = records[0]["shapes"], {}
         for shard in layout.shards:
-            name, shape = shard.info.name, list(shard.info.shape)
+            name, shape = shard.name, list(shard.info.shape)
             if name not in shapes and not strict:
                 continue
             if shapes.get(name) != shape:
@@ -64,17 +64,18 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
                     f"{shape} here. Build the model as it was when it was saved."
                 )
             parts[shard] = [record["weights"][name] for record in records]
-            state.require_cover(parts[shard], shard.weight_span, name)
-        if strict and (unknown := shapes.keys() - {shard.info.name for shard in layout.shards}):
+            pieces.require_cover(parts[shard], shard.weight_span, name)
+        if strict and (unknown := shapes.keys() - {shard.name for shard in layout.shards}):
             raise LowRankError(f"The checkpoint is of a different model: this one has no {min(unknown)}.")
         if optimizer_too:
             optimizer.check_groups(records[0]["groups"])
+    pieces.abandon_any_step(optimizer.engine)
     if optimizer_too:
-        state.load_pieces(optimizer.engine, [record["piece"] for record in records])
+        pieces.load_pieces(optimizer.engine, [record["piece"] for record in records])
         optimizer.load_groups(records[0]["groups"])
     for shard, saved in parts.items():
         like = torch.empty(0, dtype=saved[0]["values"].dtype, device=shard.weight().device)
-        shard.store(state.assemble(saved, shard.weight_span, like))
+        optimizer.engine.masters.write(shard, pieces.assemble(saved, shard.weight_span, like))
     for name, buffer in layout.buffers().items():
         buffer.copy_(records[0]["buffers"].get(name, buffer))
     layout.weights_changed(True)

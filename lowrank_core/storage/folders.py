@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from lowrank_core.comm.collectives import gather_json, world_rank
-from lowrank_core.errors import LowRankError, on_every_rank, require_agreement
+from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
+from lowrank_core.comm.collectives import world_rank
+from lowrank_core.errors import LowRankError
 
 from .pieces import SAME_CHECKPOINT, check_version
 

@@ -9,7 +9,8 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from lowrank_core.comm.collectives import Group, Trade, collective_device, gather_json, world_size
+from lowrank_core.comm.agreement import gather_json
+from lowrank_core.comm.collectives import Group, collective_device, swap, world_size
 from lowrank_core.comm.topology import from_node_size, machines
 from lowrank_tools import units
 from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
@@ -67,12 +68,13 @@ def _measure(group: Group) -> tuple[float, float]:
     ranks, device = group.size(), collective_device()
 
     def seconds(size: int, repeats: int) -> float:
-        outgoing, times = torch.zeros(ranks, size, dtype=torch.uint8, device=device), []
+        payload, times = torch.zeros(size, dtype=torch.uint8, device=device), []
+        outgoing = {peer: payload for peer in range(ranks) if peer != group.rank()}
         dist.barrier()
         for _ in range(repeats):
             began = time.perf_counter()
             for _ in range(2):
-                Trade(outgoing, group).wait()[0, 0].item()
+                next(iter(swap(outgoing, group).values()))[0].item()
             times.append((time.perf_counter() - began) / 2)
         return max(gather_json(median(times)))
 

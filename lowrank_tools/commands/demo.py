@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.errors import on_every_rank
 from lowrank_tools import train, units
 from lowrank_tools.training.backends import has_deepspeed
 from lowrank_tools.training.launch import process_group, say

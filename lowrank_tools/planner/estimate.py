@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from lowrank_core.comm.message import sent_per_byte
+from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.planning.budget import Plan, make_plan
-from lowrank_core.planning.parcels import cut
+from lowrank_core.planning.parcels import cut, make_batches, parcel_count
 from lowrank_core.planning.schedule import PEAK
 from lowrank_core.settings import read_settings
 
@@ -153,8 +153,9 @@ class Workload:
     def _hidden(self, plan: Plan, first_hop: float) -> float:
         """The seconds of the first hop that pass before backward is over. Parcels queue for the link."""
         backward, free_at, hidden = BACKWARD * self.pass_seconds, 0.0, 0.0
-        for parcel in cut(self.shape.parameters, plan):
-            size = sum(plan.matrices[name].average_bytes for name in parcel.matrices)
+        batches = make_batches(self.shape.parameters, plan, {})
+        for parcel in cut(self.shape.parameters, batches, parcel_count(plan)):
+            size = sum(plan.matrices[matrix.name].average_bytes for i in parcel.batches for matrix in batches[i])
             start = max(free_at, parcel.ready * backward)
             free_at = min(backward, start + first_hop * size / plan.average_bytes)
             hidden += free_at - start

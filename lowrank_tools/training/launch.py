@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_rank
+from lowrank_core.errors import CommunicationError, is_lost_peer
 
 JOIN_SECONDS = 1800
 GRACE_SECONDS = 10
@@ -67,11 +68,16 @@ def process_group(timeout: float) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("lost a peer", "gloo/transport", "NCCL communicator was aborted")):
+        if isinstance(error, CommunicationError) and "lost a peer" not in str(error):
+            raise LowRankError(str(error)) from error
+        is_frameworks = "gloo/transport" in str(error) and is_lost_peer(error)
+        if not (
+            isinstance(error, CommunicationError) or is_frameworks or "NCCL communicator was aborted" in str(error)
+        ):
             raise
         raise LowRankError(
             f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run the "
-            "same command again to carry on from the last checkpoint."
+            f"same command again to carry on from the last checkpoint. The cause: {error.__cause__ or error}"
         ) from error
     if joining:
         dist.barrier()

@@ -12,9 +12,9 @@ import torch
 from tqdm import tqdm
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import all_gather, collective_device, world, world_rank, world_size
-from lowrank_core.comm.message import sent_per_byte
-from lowrank_core.errors import on_every_rank
+from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.spans import ceil_div
 from lowrank_tools import units
 from lowrank_tools.data.tokens import Corpus

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.collectives import gather_json
-from lowrank_core.errors import on_every_rank
+from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.storage.folders import DRAFT, RANK_FILE
 
 from .backends import Trainee

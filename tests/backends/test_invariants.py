@@ -47,7 +47,7 @@ def distance_from_adamw(backend, node_size):
     assert len(engine.plan.matrices) == 2
     engine.schedule.sides = lambda step: [None] * len(engine.matrices)
     for matrices in engine.matrices:
-        matrices.state.keep(dict.fromkeys(BASES, torch.eye(7).expand(len(matrices.shards), 7, 7)))
+        matrices.state.keep(dict.fromkeys(BASES, torch.eye(7).expand(matrices.state.owners.mine.length, 7, 7)))
     for inputs in torch.randn(5, 12, 7):
         mine = inputs.chunk(dist.get_world_size())[dist.get_rank()]
         trainee.backward(lambda model, mine=mine: model(mine).square().mean())
@@ -87,10 +87,10 @@ def movement(backend, node_size, dtype):
     """How far the weights go in steps that are each too small for bf16 to hold."""
     model = Probe().bfloat16().float()
     trainee = probe(backend, node_size, model, dtype, lr=1e-5, weight_decay=0.0)
-    shards = trainee.optimizer.engine.shards
-    before = [shard.master().clone() for shard in shards]
+    shards, masters = trainee.optimizer.engine.shards, trainee.optimizer.engine.masters
+    before = [masters.read(shard) for shard in shards]
     train(trainee, [0] * 8)
-    return float(torch.cat([shard.master() - old for shard, old in zip(shards, before)]).norm())
+    return float(torch.cat([masters.read(shard) - old for shard, old in zip(shards, before)]).norm())
 
 
 @cases(*ALL, backends=DISTINCT)

@@ -1,0 +1,220 @@
+"""Counts what a step asks of an accelerator, with none: the real engine runs on meta tensors, as one rank of a cluster.
+
+A kernel is an operator that computes or copies. Its memory traffic is the bytes of its inputs and outputs, once each,
+with no credit for caches.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lowrank_core.comm import buckets, link
+from lowrank_core.comm.topology import Topology
+from lowrank_core.engine.engine import Engine
+from lowrank_core.layout import gradients
+from lowrank_core.layout.builder import whole_gradients
+from lowrank_core.layout.shard import Layout, NodeSpans, Shard
+from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.selection import Parameter
+from lowrank_core.settings import read_settings
+from lowrank_core.spans import Span, ceil_div, even_share
+
+DEVICE = torch.device("meta")
+FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh", "scalar_tensor"}
+ONLY_WRITES = {"copy_", "zero_", "fill_", "_foreach_copy_", "new_zeros", "new_full", "zeros_like"}
+MATMULS = {"mm", "bmm", "addmm_", "baddbmm", "baddbmm_"}
+TENSORS_A_KERNEL, ELEMENTS_A_KERNEL = 64, 320 * 65536
+"""CUDA's limits for one launch of `cat` and of a `_foreach` operator."""
+
+
+@dataclass
+class Counts:
+    kernels: float = 0
+    node_collectives: float = 0
+    link_hops: float = 0
+    host_waits: float = 0
+    memory_bytes: float = 0
+    node_bytes: float = 0
+    """That this rank receives from the others of its node."""
+    tensor_core_operations: float = 0
+    fp64_operations: float = 0
+
+    @classmethod
+    def over(cls, steps: Sequence["Counts"], summary: Any) -> "Counts":
+        return cls(*(summary([getattr(step, each.name) for step in steps]) for each in fields(cls)))
+
+
+class StandInGroup:
+    def __init__(self, ranks: int, rank: int) -> None:
+        self.size, self.rank = lambda: ranks, lambda: rank
+
+
+class Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = Counts()
+        self._headers: list[Tensor] = []
+        self._reads = 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        kept, self.counts = self.counts, Counts()
+        yield
+        self.counts = kept
+
+    def collective(self, incoming: Tensor, outgoing: Tensor, received: float) -> None:
+        self.counts.kernels += 1
+        self.counts.node_collectives += 1
+        self.counts.memory_bytes += incoming.nbytes + outgoing.nbytes
+        self.counts.node_bytes += received
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if name in ("_to_copy", "_local_scalar_dense") and args[0].is_meta and (
+            name != "_to_copy" or str(kwargs.get("device")) == "cpu"
+        ):
+            self.counts.host_waits += 1
+            return self._made_up(args[0])
+        result = operator(*args, **kwargs)
+        if name == "_to_copy" and not args[0].is_meta:
+            self.counts.host_waits += not kwargs.get("non_blocking")
+            self._headers += [args[0]] if args[0].dtype == torch.float64 else []
+        if not operator.is_view and name not in FREE:
+            self._count(name, args, kwargs, result)
+        return result
+
+    def _made_up(self, report: Tensor) -> Tensor:
+        """All other ranks say what this one said. Measured figures change from step to step, as a norm does."""
+        if report.dtype != torch.float64:
+            return torch.zeros(report.shape, dtype=report.dtype)
+        self._reads += 1
+        headers, self._headers = torch.cat(self._headers), []
+        figures = torch.full((report.shape[1] - len(headers),), 0.5 + 0.1 * (self._reads % 3), dtype=torch.float64)
+        return torch.cat([headers, figures]).expand(report.shape).contiguous()
+
+    def _count(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        written = _on_device(args[0] if name == "_foreach_copy_" else result)
+        if not any(tensor.numel() for tensor in written):
+            return
+        read = _on_device(args[1:] if name in ONLY_WRITES else args)
+        self.counts.memory_bytes += sum(map(_bytes, read + written))
+        self.counts.kernels += _kernels(name, read, written)
+        if name == "baddbmm":  # It first copies its input to the output.
+            self.counts.kernels += 1
+            self.counts.memory_bytes += 2 * result.nbytes
+        if name in MATMULS:
+            operations = 2 * args[-2].numel() * args[-1].shape[-1]
+            self.counts.fp64_operations += operations * (result.dtype == torch.float64)
+            self.counts.tensor_core_operations += operations * (result.dtype != torch.float64)
+        if name == "linalg_solve_triangular":
+            self.counts.fp64_operations += result.numel() * args[0].shape[-1]
+
+
+def _on_device(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta]
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A view that repeats elements reads each once."""
+    extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    return min(tensor.numel(), max(extent, 0)) * tensor.element_size()
+
+
+def _kernels(name: str, read: list[Tensor], written: list[Tensor]) -> int:
+    if name in ("cat", "stack"):
+        return ceil_div(len(read), TENSORS_A_KERNEL)
+    if name != "_foreach_copy_":
+        return 1
+    if not all(tensor.is_contiguous() for tensor in read + written):
+        return len(written)
+    return max(ceil_div(len(written), TENSORS_A_KERNEL), ceil_div(sum(map(Tensor.numel, written)), ELEMENTS_A_KERNEL))
+
+
+@contextmanager
+def _stand_in_collectives(counter: Counter) -> Iterator[None]:
+    def gather(whole: Tensor, part: Tensor, group: Any) -> None:
+        counter.collective(whole, part, whole.nbytes - part.nbytes)
+
+    def reduce(part: Tensor, whole: Tensor, operation: Any, group: Any) -> None:
+        counter.collective(part, whole, whole.nbytes - part.nbytes)
+
+    def all_to_all(incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int], group: Any) -> None:
+        counter.collective(incoming, outgoing, incoming.element_size() * (sum(received) - received[group.rank()]))
+
+    def swap(outgoing: dict[int, Tensor], group: Any, tag: int) -> dict[int, Tensor]:
+        counter.counts.kernels += 1
+        counter.counts.link_hops += 1
+        counter.counts.memory_bytes += 2 * sum(tensor.nbytes for tensor in outgoing.values())
+        return {peer: torch.empty_like(tensor) for peer, tensor in outgoing.items()}
+
+    def mean_shares(*args: Any) -> list[Tensor]:
+        with counter.paused():  # Dense training reduces its gradients too.
+            return buckets.mean_shares(*args)
+
+    stand_ins = {"all_gather_single": gather, "reduce_scatter_single": reduce, "all_to_all_single": all_to_all}
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(dist, create=True, get_backend_config=lambda group: "", **stand_ins))
+        stack.enter_context(mock.patch.object(link, "swap", swap))
+        stack.enter_context(mock.patch.object(gradients, "mean_shares", mean_shares))
+        yield
+
+
+def _spans(parameter: Parameter, backend: str, ranks: int) -> list[Span]:
+    if backend != "fsdp2":
+        return [even_share(parameter.numel, ranks, rank) for rank in range(ranks)]
+    width = parameter.numel // parameter.shape[0]
+    rows = [even_share(parameter.shape[0], ranks, rank) for rank in range(ranks)]
+    return [Span(span.start * width, span.stop * width) for span in rows]
+
+
+def one_ranks_layout(
+    parameters: Sequence[Parameter], backend: str, topology: Topology, device: torch.device
+) -> tuple[Layout, gradients.TakenGradients]:
+    """In bf16: "fsdp2" has fp32 shards and gets its gradients reduced; "zero" has bf16 shards and reduces them."""
+    dtype = torch.float32 if backend == "fsdp2" else torch.bfloat16
+    shards, node_spans = [], {}
+    for parameter in parameters:
+        spans = _spans(parameter, backend, topology.node_size)
+        node_spans[parameter.name] = NodeSpans(spans, spans)
+        span = spans[topology.local_rank]
+        weight = torch.zeros(span.length, dtype=dtype, device=device)
+        shards.append(Shard(parameter, weight, span, weight.detach, span))
+    source = gradients.TakenGradients()
+    if backend != "fsdp2":
+        source = whole_gradients(shards, {shard.name: dtype for shard in shards}, topology, device)
+    return Layout(shards, node_spans, source, topology, device, torch.bfloat16), source
+
+
+def stand_in_topology(nodes: int, node_size: int, local_rank: int = 0) -> Topology:
+    fast: Any = StandInGroup(node_size, local_rank) if node_size > 1 else None
+    slow: Any = StandInGroup(nodes, 0) if nodes > 1 else None
+    return Topology(fast, slow)
+
+
+def count_steps(
+    parameters: Sequence[Parameter], backend: str, topology: Topology, steps: int, **chosen: Any
+) -> list[Counts]:
+    """Of each step after the first two, which refresh every basis."""
+    settings, counter, counted = read_settings(chosen), Counter(), []
+    layout, source = one_ranks_layout(parameters, backend, topology, DEVICE)
+    group = {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps, "weight_decay": settings.weight_decay}
+    with _stand_in_collectives(counter):
+        plan = make_plan(parameters, settings, layout.gradient_dtype.itemsize)
+        engine = Engine(layout, plan, settings, {parameter.name: 0 for parameter in parameters})
+        for _ in range(2 + steps):
+            with counter:
+                for shard in reversed(layout.shards):
+                    length = shard.gradient_span.length if backend == "fsdp2" else shard.info.numel
+                    source.add(shard.name, shard.param.new_empty(length))
+                engine.commit([group], settings.max_grad_norm, None)
+            counted.append(counter.counts)
+            counter.counts = Counts()
+    return counted[2:]

@@ -1,0 +1,53 @@
+"""Keeps `DistributedDataParallel` from communicating, while its `no_sync` keeps its meaning."""
+
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from lowrank_core import LowRankError
+from lowrank_core.comm.collectives import world_size
+from lowrank_core.patches import Patches
+
+
+class SilentDDP:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        if dist.get_world_size(ddp.process_group) != world_size():
+            raise LowRankError("DDP covers only some of the ranks. Tensor and pipeline parallelism are not supported.")
+        try:  # A second lock, for libraries that drive DDP's reducer themselves. DDP has no way to remove it.
+            ddp.register_comm_hook(None, noop_hook)
+        except RuntimeError:
+            raise LowRankError(
+                "The model already has a communication hook. Remove it: lowrank does the communication."
+            ) from None
+        self.ddp = ddp
+        self._scripts_choice = self._syncing = True
+
+    def is_syncing(self) -> bool:
+        """As for DDP, that is decided by the forward pass."""
+        return self._syncing
+
+    def patch(self, patches: Patches) -> None:
+        patches.keep(self.ddp.register_forward_pre_hook(self._before_forward))
+        patches.keep(self.ddp.register_forward_hook(self._after_forward, always_call=True))
+        patches.replace(self.ddp, "require_forward_param_sync", False)
+        patches.replace(self.ddp, "join_hook", _refuse_join)
+
+    @torch.compiler.disable
+    def _before_forward(self, ddp: Any, args: Any) -> None:
+        self._scripts_choice, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, False
+        if torch.is_grad_enabled():
+            self._syncing = self._scripts_choice
+
+    @torch.compiler.disable
+    def _after_forward(self, ddp: Any, args: Any, output: Any) -> None:
+        ddp.require_backward_grad_sync = self._scripts_choice
+
+
+def _refuse_join(**options: Any) -> NoReturn:
+    raise LowRankError(
+        "lowrank cannot work with DDP's join(): a rank that has run out of data would miss the others' steps. Call "
+        "optimizer.step() equally often on every rank. A rank with no data left may call it with no backward pass."
+    )

@@ -1,0 +1,60 @@
+"""Work that goes on beside the backward pass: on a stream of its own, and over Gloo on threads too."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from lowrank_core.devices import stream_api
+
+
+class Background:
+    """Submitting never waits for another rank. With at most one thread, jobs run in the order of their submission."""
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        """With no threads, a job runs at once, which for NCCL means that it is queued on the stream."""
+        self._device, self._streams = device, stream_api(device)
+        self._stream = self._streams.Stream(device)
+        self._threads = ThreadPoolExecutor(threads, "lowrank") if threads else None
+        self._producers: set[Any] = set()
+        self._unfinished: list[Future[None]] = []
+        self._failure: BaseException | None = None
+
+    def follow_current_stream(self) -> None:
+        """The next job will see all that has been queued on this stream by then."""
+        self._producers.add(self._streams.current_stream(self._device))
+
+    def submit(self, job: Callable[[], None]) -> "Future[None]":
+        self.follow_current_stream()
+        inputs_ready = [stream.record_event() for stream in self._producers]
+        self._producers.clear()
+        future: Future[None] = Future()
+        if self._threads is None:
+            self._run(job, inputs_ready)
+            future.set_result(None)
+        else:
+            future = self._threads.submit(self._run, job, inputs_ready)
+            self._unfinished.append(future)
+        return future
+
+    def wait(self) -> None:
+        """What the caller does from here on comes after all jobs. Raises what a job raised."""
+        while self._unfinished:
+            self._unfinished.pop().result()
+        if self._failure is not None:
+            raise self._failure
+        self._streams.current_stream(self._device).wait_stream(self._stream)
+
+    def _run(self, job: Callable[[], None], inputs_ready: list[Any]) -> None:
+        if self._failure is not None:  # This job's collectives would meet those of the job that failed.
+            return
+        try:
+            with self._streams.stream(self._stream):
+                for event in inputs_ready:
+                    self._stream.wait_event(event)
+                job()
+        except BaseException as error:
+            self._failure = error
+            if self._threads is None:
+                raise

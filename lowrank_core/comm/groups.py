@@ -1,0 +1,95 @@
+"""Process groups. Each optimizer has its own, so that its collectives can never meet another's.
+
+Groups cost sockets and threads, so those of an optimizer that is gone are given to the next.
+"""
+
+import functools
+import gc
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from lowrank_core._torch import timeout_of_default_group
+from lowrank_core.errors import explaining_first_contact
+
+from .agreement import gather_json
+from .collectives import Group, collective_device, world, world_rank
+
+Partition = Sequence[Sequence[int]]
+"""The world's ranks, in groups of equal size."""
+
+
+@dataclass
+class _Groups:
+    groups: list[Group] = field(default_factory=list)
+    holder: "weakref.ref[Lease] | None" = None
+    busy: bool = False
+    leases: int = 0
+
+    @property
+    def is_free(self) -> bool:
+        return not self.busy and (self.holder is None or self.holder() is None)
+
+
+class Lease:
+    def __init__(self, leased: _Groups | None = None, index: int = 0) -> None:
+        self._leased = leased or _Groups()
+        self._leased.holder = weakref.ref(self)
+        self._leased.leases += 1
+        self.name = f"{index}.{self._leased.leases}"
+        """The same on every rank, and different for each lease of these ranks."""
+
+    def set_busy(self, busy: bool) -> None:
+        """Groups that are left with unfinished collectives are never used again."""
+        self._leased.busy = busy
+
+
+_pools: dict[object, list[_Groups]] = {}
+
+
+def lease_groups(partitions: Sequence[Partition]) -> tuple[list[Group], Lease]:
+    """This rank's group in each partition, for nobody else's use. Collective."""
+    if world() is None:
+        return [None] * len(partitions), Lease()
+    pool = _pools.setdefault((world(), *map(_frozen, partitions)), [])
+    if pool and not any(each.is_free for each in pool):
+        gc.collect()  # A model and its optimizer refer to each other.
+    free = gather_json([index for index, each in enumerate(pool) if each.is_free])
+    index = min(set.intersection(*map(set, free)), default=len(pool))
+    if index == len(pool):
+        pool.append(_Groups([_new_group(partition) if len(partition[0]) > 1 else None for partition in partitions]))
+    return pool[index].groups, Lease(pool[index], index)
+
+
+def shared_group(partition: Partition) -> dist.ProcessGroup:
+    """This rank's group in a partition, for a framework's own collectives. Collective."""
+    return _shared_group(dist.group.WORLD, _frozen(partition))
+
+
+@functools.cache
+def _shared_group(default_group: Group, partition: Partition) -> dist.ProcessGroup:
+    return _new_group(partition)
+
+
+def group_of_one() -> dist.ProcessGroup:
+    """This rank alone. Every rank calls it, and makes only its own."""
+    return _group_of_one(dist.group.WORLD)
+
+
+@functools.cache
+def _group_of_one(default_group: Group) -> dist.ProcessGroup:
+    return dist.new_group([world_rank()], use_local_synchronization=True)
+
+
+def _new_group(partition: Partition) -> dist.ProcessGroup:
+    # A new group would otherwise wait the back end's default time for a dead peer, not the user's.
+    timeout = timeout_of_default_group(collective_device())
+    with explaining_first_contact(world_rank()):
+        group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
+    return group
+
+
+def _frozen(partition: Partition) -> Partition:
+    return tuple(map(tuple, partition))

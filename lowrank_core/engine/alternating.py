@@ -1,0 +1,68 @@
+"""The default compressor: error feedback, equalizing, and sketches that refresh the two bases in turn."""
+
+from torch import Tensor
+
+from lowrank_core.method import projection
+from lowrank_core.method.equalize import sum_of_squares, track_energy
+from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.refresh import captured_share, refresh
+from lowrank_core.method.rules import BasisChange, Momentum, State, facing
+
+from .compressor import BASES, CAPTURED, ENERGIES, Arrival, Compressor, Rows, Task
+from .residual import Residual
+
+CAPTURED_MEMORY = 8
+"""The number of refreshes that the captured share averages."""
+
+
+class AlternatingRefresh(Compressor):
+    def commit(
+        self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum
+    ) -> tuple[Tensor, BasisChange | None]:
+        correction = arrival.factor / task.factor
+        if self.residual is not None:
+            if task.side is not None:
+                correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
+            sent = projection.as_factors(arrival.sent, owned[BASES[LEFT]], owned[BASES[RIGHT]], task.side)
+            self._keep_unsent(self.residual, rows, task, sent, self._scales(owned, arrival.factor), correction)
+        mean = arrival.mean if correction == 1 else arrival.mean.mul_(correction)
+        if task.side is None:
+            return mean, None
+        return self._refresh(owned, mean, task, task.side, momentum)
+
+    def changed_fields(self, task: Task) -> list[str]:
+        return [] if task.side is None else [BASES[task.side], ENERGIES[task.side], CAPTURED]
+
+    def _keep_unsent(
+        self,
+        residual: Residual,
+        rows: Rows,
+        task: Task,
+        sent: tuple[Tensor, Tensor],
+        scales: tuple[Tensor, Tensor],
+        correction: float,
+    ) -> None:
+        """residual += the equalized matrices - what this node sent. That was rounded, so the rounding is kept too."""
+        rights, row_scale, column_scale = self._owners.broadcast([sent[RIGHT], *scales])
+        lefts = None if task.side == LEFT else self._state.own_rows(BASES[LEFT], self._blocks.windows)
+        if lefts is None:
+            (lefts,) = self._owners.deal([sent[LEFT]], [self._blocks.windows])
+        scales = row_scale[:, self._blocks.window.slice], column_scale
+        for block, stack in rows():
+            with residual.changing(block) as unsent:
+                projection.add_equalized(unsent, stack, *self._block_scales(block, scales), in_place=True)
+                left, right = self._blocks.rows_of(block, lefts), rights[block.members.slice]
+                projection.subtract_sent(unsent, left, right, correction)
+
+    def _refresh(
+        self, owned: State, sketches: Tensor, task: Task, side: int, momentum: Momentum
+    ) -> tuple[Tensor, BasisChange]:
+        new = refresh(sketches, owned[BASES[side]], facing(momentum.exp_avg, side), momentum.beta1)
+        owned[BASES[side]] = new.basis
+        squares = sum_of_squares(sketches)
+        if self._settings.equalize:
+            track_energy(owned[ENERGIES[side]], squares / self._plan.rank, task.clock.refreshes[side] + 1)
+        waited = 1 if self.residual is None else task.step - task.clock.refreshed_at[side]
+        captured = captured_share(squares.sum(1), new.old_core, waited)
+        owned[CAPTURED].lerp_(captured[:, None], 1 / min(sum(task.clock.refreshes) + 1, CAPTURED_MEMORY))
+        return facing(new.core, side).contiguous(), BasisChange(side, new.overlap, new.exp_avg)

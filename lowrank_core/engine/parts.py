@@ -1,0 +1,71 @@
+"""The parts of an engine that last for the run, and how they are put together."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
+
+from lowrank_core.comm.background import Background
+from lowrank_core.comm.collectives import over_gloo
+from lowrank_core.comm.link import Link, ProcessGroupLink
+from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.method.norm_sketch import CountSketch, bucket_count, sign_table
+from lowrank_core.planning import parcels
+from lowrank_core.planning.budget import Plan
+from lowrank_core.settings import Settings
+
+from .dense import DenseBatch
+from .master import MasterWeights
+from .matrices import MatrixBatch
+from .workspace import Workspace
+
+DENSE_BATCH_ELEMENTS = 1 << 24
+
+
+class Parts:
+    def __init__(self, layout: Layout, plan: Plan, settings: Settings, groups: Mapping[str, int]) -> None:
+        """Collective in the node. `groups` has the index of each trained parameter's group."""
+        self.layout, self.plan = layout, plan
+        trained = [shard for shard in layout.shards if shard.name in groups]
+        self.shards = sorted(trained, key=lambda shard: parcels.natural_order(shard.info))
+        self.workspace = workspace = Workspace(layout, plan.bits, settings.offload)
+        self.link: Link = ProcessGroupLink(layout.topology.slow, layout.device, layout.dtype)
+        self.background = Background(layout.device, threads=int(over_gloo(workspace.node, layout.device)))
+        """For the node's collectives during backward, and the work between them."""
+
+        by_name, infos = {shard.name: shard for shard in trained}, [shard.info for shard in trained]
+        batches = parcels.make_batches(infos, plan, groups)
+        self.matrices: list[MatrixBatch] = []
+        with workspace.arithmetic(exact=True):
+            for members in batches:
+                turn = sum(len(batch.shards) for batch in self.matrices)
+                shards, its_plan = [by_name[each.name] for each in members], plan.matrices[members[0].name]
+                self.matrices.append(MatrixBatch(shards, its_plan, settings, layout, workspace, turn))
+        count = parcels.parcel_count(plan) if self.link.nodes > 1 else 1
+        self.parcels = [[self.matrices[i] for i in parcel.batches] for parcel in parcels.cut(infos, batches, count)]
+
+        compressed = [shard for shard in self.shards if shard.name in plan.matrices]
+        dense = [shard for shard in self.shards if shard.name not in plan.matrices]
+        most = min(DENSE_BATCH_ELEMENTS, workspace.tactics.block_elements)
+        self.dense = [DenseBatch(batch, layout.gradients, workspace) for batch in _alike(dense, groups, most)]
+        self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
+        self.masters = MasterWeights(compressed, dense, workspace)
+
+        folds = [0, *accumulate(batch.folds for batch in self.matrices)]
+        self.first_folds = dict(zip(self.matrices, folds))
+        numels = [shard.info.numel for shard in compressed]
+        self._buckets = bucket_count(sum(numels))
+        signs = sign_table(folds[-1], max(numels, default=1), settings.seed)
+        self._signs = signs.to(workspace.device, workspace.gradient_dtype)
+
+    def new_norm_sketch(self) -> CountSketch:
+        return CountSketch(self._buckets, self._signs, self.workspace.dtype)
+
+
+def _alike(shards: Sequence[Shard], groups: Mapping[str, int], most_elements: int) -> list[list[Shard]]:
+    kinds: dict[Hashable, list[Shard]] = {}
+    for shard in shards:
+        kinds.setdefault((shard.info.numel, shard.weight().dtype, groups[shard.name]), []).append(shard)
+    batches = []
+    for members in kinds.values():
+        count = max(1, most_elements // max(1, members[0].info.numel))
+        batches += [members[first : first + count] for first in range(0, len(members), count)]
+    return batches
