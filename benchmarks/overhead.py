@@ -46,7 +46,7 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
     model = build()
     optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
-    state = [field for batch in engine.parts.batches for field in batch.state.padded.values()]
+    state = [batch.state.held for batch in engine.parts.batches]
     state += engine.residuals().values()
     return {
         "parameters": sum(param.numel() for param in model.parameters()),

@@ -79,8 +79,8 @@ def fsdp2_on_backward(group: Any, notify: Callable[[], None], patches: Patches) 
         notify()
 
 
-def local_shard(param: Any) -> Tensor:
-    return param._local_tensor.detach()
+def local_shard(tensor: Tensor) -> Tensor:
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 @dataclass
@@ -148,37 +148,34 @@ def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
     return [FlatUnit(module) for module in FullyShardedDataParallel.fsdp_modules(model) if module._handle is not None]
 
 
-def redirect_clipping(
-    owns: Callable[[Tensor], bool], clip: Callable[[list[Tensor], float, float], Tensor | None]
-) -> None:
+def redirect_clipping(clip: Callable[[list[Tensor], float, float], Tensor | None]) -> None:
     """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` gives None for parameters that are not ours."""
     if not LIBRARY_PATCHES.is_first("clip_grad_norm_"):
         return
-    asked: dict[str, Any] = {"norm_type": 2.0, "placeholder": None}
 
-    @LIBRARY_PATCHES.around(clip_grad, "_get_total_norm")
-    def total_norm(stock: Any, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
-        asked["norm_type"] = float(norm_type)
-        if isinstance(tensors, list) and (not tensors or owns(tensors[0])):
-            asked["placeholder"] = torch.zeros(())
-            return asked["placeholder"]
-        return stock(tensors, norm_type, *args, **kwargs)
+    @_inside_no_grad_wrapper(clip_grad.clip_grad_norm_)
+    def clip_norm(
+        stock: Any, parameters: Any, max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any
+    ) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        norm = clip(parameters, max_norm, float(norm_type))
+        return stock(parameters, max_norm, norm_type, *args, **kwargs) if norm is None else norm
 
-    @LIBRARY_PATCHES.around(clip_grad, "_clip_grads_with_norm_")
+    @_inside_no_grad_wrapper(clip_grad._clip_grads_with_norm_)
     def clip_with_norm(
-        stock: Any, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+        stock: Any, parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        ours, placeholder = clip(parameters, max_norm, asked["norm_type"]), asked.pop("placeholder", None)
-        if ours is None:
+        if (norm := clip(parameters, max_norm, 2.0)) is None:
             stock(parameters, max_norm, total_norm, *args, **kwargs)
-        elif total_norm is placeholder:  # It is what clip_grad_norm_ returns, so it takes on our device and type too.
-            torch.utils.swap_tensors(total_norm, ours)
-        else:
-            is_distributed = isinstance(total_norm, DTensor)
-            total_norm.copy_(local_shard(ours) if isinstance(ours, DTensor) and not is_distributed else ours)
+        else:  # The caller took it from `.grad`, which holds nothing, and will log it.
+            local_shard(total_norm).copy_(local_shard(norm))
 
-    LIBRARY_PATCHES.replace(nn.utils, "clip_grads_with_norm_", clip_grad._clip_grads_with_norm_)
+
+def _inside_no_grad_wrapper(function: Any) -> Callable[[Callable[..., Any]], None]:
+    """torch's decorator keeps the real function in a closure. A patch there reaches every name that it goes by."""
+    (cell,) = (cell for cell in function.__closure__ if cell.cell_contents is function.__wrapped__)
+    return LIBRARY_PATCHES.around(cell, "cell_contents")
 
 
 def redirect_unscaling(unscale: Callable[[torch.optim.Optimizer, Tensor], bool | None]) -> None:

@@ -77,7 +77,7 @@ class WrappedOptimizer(LowRankOptimizer):
         self._model, self._kind = model, kind
         _wrapped.update(model.modules())
         _optimizers.add(self)
-        _torch.redirect_clipping(_owns_gradient, _clip)
+        _torch.redirect_clipping(_clip)
         _torch.redirect_unscaling(_unscale)
         _huggingface.redirect(_clip)
         layout.patches.keep(model.register_forward_pre_hook(self._before_forward, prepend=True))
@@ -152,10 +152,6 @@ def _check_timing(model: nn.Module, kind: str) -> None:
             raise LowRankError(
                 "DeepSpeed manages this model. Import ds_lowrank and name LowRankAdam in its config instead."
             )
-
-
-def _owns_gradient(gradient: Tensor) -> bool:
-    return any(param.grad is gradient for optimizer in _optimizers for param in optimizer.trained)
 
 
 def _clip(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor | None:

@@ -17,7 +17,7 @@ class Patches(ExitStack):
         self._applied: set[Hashable] = set()
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        self.enter_context(mock.patch.object(owner, name, value, create=True))
+        self.enter_context(mock.patch.object(owner, name, value, create=not hasattr(owner, name)))
 
     def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         """Replace `owner.name` with the decorated function, which gets the stock one as its first argument."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
-from lowrank_core.comm.collectives import world_rank, world_size
+from lowrank_core.comm.collectives import collective_device, world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
 from lowrank_tools.data.tokens import Corpus, cache_tokens, is_cache, load_tokenizer
@@ -123,19 +123,16 @@ def _corpus(args: argparse.Namespace, length: int) -> Corpus:
 
 
 def _model(args: argparse.Namespace, config: Any, corpus: Corpus, length: int) -> Any:
-    from transformers import AutoModelForCausalLM
-
     torch.manual_seed(args.seed)
     config.use_cache = False
     model: nn.Module
     try:
         if args.model.lower() not in models.PRESETS and Path(args.model).is_dir():
-            options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
-            model = AutoModelForCausalLM.from_pretrained(args.model, config=config, **options)
+            model = models.load_pretrained(args.model, config, collective_device())
         else:
             config.vocab_size, config.eos_token_id = corpus.vocabulary, corpus.end_token
             config.bos_token_id = config.pad_token_id = None
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = models.build_fresh(config, collective_device())
     except (OSError, ValueError) as error:
         raise LowRankError(
             f"{args.model} must be a causal language model, with safetensors weights. ({error})"

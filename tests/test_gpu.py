@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.harness.cluster import Cluster
 from lowrank_core.planning import parcels
+from lowrank_tools.training.audit import TOLERANCE, distance_from_reference
 from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
-from lowrank_tools.training.probe import TOLERANCE, distance_from_reference
 from tests.layouts import everything, identical, probe, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -78,8 +78,10 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
-        if name in ("_to_copy", "_local_scalar_dense") and args[0].is_meta and (
-            name != "_to_copy" or str(kwargs.get("device")) == "cpu"
+        if (
+            name in ("_to_copy", "_local_scalar_dense")
+            and args[0].is_meta
+            and (name != "_to_copy" or str(kwargs.get("device")) == "cpu")
         ):
             self.counts.host_waits += 1
             return self._made_up(args[0])
@@ -104,7 +106,8 @@ class Counter(TorchDispatchMode):
         written = _on_device(args[0] if name == "_foreach_copy_" else result)
         if not any(tensor.numel() for tensor in written):
             return
-        read = _on_device(args[1:] if name in ONLY_WRITES else args)
+        overwrites = name in ONLY_WRITES or kwargs.get("beta") == 0
+        read = _on_device(args[1:] if overwrites else args)
         self.counts.memory_bytes += sum(map(_bytes, read + written))
         self.counts.kernels += _kernels(name, read, written)
         if name == "baddbmm":  # It first copies its input to the output.

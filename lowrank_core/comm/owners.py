@@ -14,7 +14,7 @@ from .collectives import Group, all_gather, all_to_all, position, reduce_scatter
 class Owners:
     """Ranks own runs of the `count` items. Below, `mine` is the length of this rank's run, which may be 0.
 
-    Every method is one collective in the node, for any number of tensors.
+    Every method is one collective in the node.
     """
 
     def __init__(self, count: int, group: Group, turn: int = 0) -> None:
@@ -27,16 +27,14 @@ class Owners:
         self._runs = [place.overlap(self._items) for place in self._places]
         self.mine = self._runs[position(group)].within(self._items)
 
-    def collect(self, shares: Sequence[Tensor]) -> list[Tensor]:
-        """Equal shares (count, width) on each rank -> whole items (mine, ranks * width) on their owners."""
+    def collect(self, shares: Tensor) -> Tensor:
+        """(count, width) on each rank -> all ranks' shares of an item (mine, ranks, width) on its owner."""
         if self.group is None:
-            return list(shares)
-        ranks, widths = self.group.size(), [share.shape[1] for share in shares]
-        sent = [run.length * sum(widths) for run in self._runs]
-        received = [self.mine.length * sum(widths)] * ranks
-        arrived = all_to_all(torch.cat(list(shares), 1).view(-1), sent, received, self.group)
-        by_item = arrived.view(ranks, self.mine.length, sum(widths)).transpose(0, 1)
-        return [part.flatten(1) for part in by_item.split(widths, 2)]
+            return shares[:, None]
+        ranks, width = self.group.size(), shares.shape[1]
+        sent, received = [run.length * width for run in self._runs], [self.mine.length * width] * ranks
+        arrived = all_to_all(shares.reshape(-1), sent, received, self.group)
+        return arrived.view(ranks, self.mine.length, width).transpose(0, 1)
 
     def deal(self, items: Sequence[Tensor], parts: Sequence[Sequence[Span]]) -> list[Tensor]:
         """(mine, length, ...) on owners -> (count, part, ...) on each rank. Rank k gets `parts[i][k]` of `items[i]`."""
@@ -58,17 +56,15 @@ class Owners:
         arrived = all_to_all(outgoing, sent, received, self.group).view(self._count, sum(widths[me]))
         return [part.unflatten(1, shape) for part, shape in zip(arrived.split(widths[me], 1), shapes[me])]
 
-    def broadcast(self, items: Sequence[Tensor]) -> list[Tensor]:
+    def broadcast(self, items: Tensor) -> Tensor:
         """(mine, ...) on owners -> (count, ...) on each rank."""
         if self.group is None:
-            return list(items)
-        shapes = [item.shape[1:] for item in items]
-        widths = [shape.numel() for shape in shapes]
-        outgoing = items[0].new_empty(self._most, sum(widths))
-        if self.mine.length:
-            torch.cat([item.flatten(1) for item in items], 1, out=outgoing[self._filled])
-        arrived = all_gather(outgoing, self.group).flatten(0, 1)[self._items.slice]
-        return [part.unflatten(1, shape) for part, shape in zip(arrived.split(widths, 1), shapes)]
+            return items
+        outgoing = items
+        if self.mine.length < self._most:
+            outgoing = items.new_empty(self._most, *items.shape[1:])
+            outgoing[self._filled] = items
+        return all_gather(outgoing, self.group).flatten(0, 1)[self._items.slice]
 
     def sum(self, terms: Tensor) -> Tensor:
         """(count, ...) on each rank -> the sum over the node (mine, ...) on owners. Uses up `terms`."""

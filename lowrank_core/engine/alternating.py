@@ -23,8 +23,7 @@ class AlternatingRefresh(Compressor):
         if self.residual is not None:
             if task.side is not None:
                 correction = min(correction, 1.0)  # A sketch must not take more from the residual than it holds.
-            sent = projection.as_factors(arrival.sent, owned[BASES[LEFT]], owned[BASES[RIGHT]], task.side)
-            self._keep_unsent(self.residual, rows, task, sent, self._scales(owned, arrival.factor), correction)
+            self._keep_unsent(self.residual, rows, task, arrival, owned, correction)
         mean = arrival.mean if correction == 1 else arrival.mean.mul_(correction)
         if task.side is None:
             return mean, None
@@ -34,32 +33,29 @@ class AlternatingRefresh(Compressor):
         return [] if task.side is None else [BASES[task.side], ENERGIES[task.side], CAPTURED]
 
     def _keep_unsent(
-        self,
-        residual: Residual,
-        rows: Rows,
-        task: Task,
-        sent: tuple[Tensor, Tensor],
-        scales: tuple[Tensor, Tensor],
-        correction: float,
+        self, residual: Residual, rows: Rows, task: Task, arrival: Arrival, owned: State, correction: float
     ) -> None:
         """residual += the equalized matrices - what this node sent. That was rounded, so the rounding is kept too."""
-        rights, row_scale, column_scale = self._owners.broadcast([sent[RIGHT], *scales])
-        lefts = None if task.side == LEFT else self._state.own_rows(BASES[LEFT], self._blocks.windows)
+        assert task.scales is not None
+        dtype, windows, column_scale = self._workspace.gradient_dtype, self._blocks.windows, task.scales.columns
+        left, right = projection.as_factors(arrival.sent, owned[BASES[LEFT]], owned[BASES[RIGHT]], task.side)
+        rights = self._owners.broadcast(projection.scale_rows(right, 1 / column_scale[self._owners.mine.slice], dtype))
+        lefts = None if task.side == LEFT else self._state.own_rows(BASES[LEFT], windows)
         if lefts is None:
-            (lefts,) = self._owners.deal([sent[LEFT]], [self._blocks.windows])
-        scales = row_scale[:, self._blocks.window.slice], column_scale
-        for block, stack in rows():
+            (lefts,) = self._owners.deal([left.to(dtype)], [windows])
+        lefts = lefts.to(dtype)
+        for block, stack in rows(task.scales.rows * (arrival.factor / task.factor)):
+            members = block.members.slice
+            sent = self._blocks.rows_of(block, lefts), rights[members]
             with residual.changing(block) as unsent:
-                projection.add_equalized(unsent, stack, *self._block_scales(block, scales), in_place=True)
-                left, right = self._blocks.rows_of(block, lefts), rights[block.members.slice]
-                projection.subtract_sent(unsent, left, right, correction)
+                projection.keep_unsent(unsent, stack, *sent, correction, column_scale[members])
 
     def _refresh(
         self, owned: State, sketches: Tensor, task: Task, side: int, momentum: Momentum
     ) -> tuple[Tensor, BasisChange]:
+        squares = sum_of_squares(sketches)
         new = refresh(sketches, owned[BASES[side]], facing(momentum.exp_avg, side), momentum.beta1)
         owned[BASES[side]] = new.basis
-        squares = sum_of_squares(sketches)
         if self._settings.equalize:
             track_energy(owned[ENERGIES[side]], squares / self._plan.rank, task.clock.refreshes[side] + 1)
         waited = 1 if self.residual is None else task.step - task.clock.refreshed_at[side]

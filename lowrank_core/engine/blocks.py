@@ -27,6 +27,11 @@ class Block(NamedTuple):
         return Span(self.rows.start * self.columns, self.rows.stop * self.columns)
 
     @property
+    def is_first(self) -> bool:
+        """Among the blocks of these matrices."""
+        return self.rows.start == self.shard.rows(self.columns).start
+
+    @property
     def held(self) -> Span:
         """Less than `elements` where the shard begins or ends inside a row."""
         return self.elements.overlap(self.shard)
@@ -48,6 +53,16 @@ class Blocks:
             first += count
         self._blocks = [block for run in self.runs for block in _cut(*run, columns, most_elements)]
 
+    @property
+    def fill_window(self) -> bool:
+        """Whether this rank has all the rows of its window, of every matrix."""
+        return self.window.length > 0 and all(span.rows(self.columns) == self.window for _, span in self.runs)
+
+    def split_evenly(self, rows: int) -> bool:
+        """Whether the ranks' windows are equal parts of all the rows."""
+        each, rest = divmod(rows, len(self.windows))
+        return not rest and all(window == Span(k * each, (k + 1) * each) for k, window in enumerate(self.windows))
+
     def __iter__(self) -> Iterator[Block]:
         return iter(self._blocks)
 
@@ -56,19 +71,26 @@ class Blocks:
         return windowed[block.members.slice, block.rows.within(self.window).slice]
 
 
-def stack_rows(block: Block, shards: Sequence[Tensor | None], workspace: Workspace) -> Tensor:
-    """Flat shards of all the batch's matrices -> (b, k, n), with zeros for what this rank lacks. Do not write to it."""
+def stack_rows(block: Block, shards: Sequence[Tensor | None], workspace: Workspace, scale: Tensor | None) -> Tensor:
+    """Flat shards of all the batch's matrices -> (b, k, n), with zeros for what this rank lacks.
+
+    With `scale` (b, k) for its rows, the result is a new tensor. Without, it may be a view of a shard.
+    """
     shape = (block.members.length, block.rows.length, block.columns)
     held = block.held.within(block.shard)
     parts = {index: held.of(flat) for index, flat in enumerate(shards[block.members.slice]) if flat is not None}
     is_whole = len(parts) == block.members.length and block.held == block.elements
-    if is_whole and len(parts) == 1:
+    if is_whole and len(parts) == 1 and scale is None:
         return parts[0].to(workspace.device, workspace.gradient_dtype).view(shape)
     allocate = torch.empty if is_whole else torch.zeros
     stack = allocate(shape, dtype=workspace.gradient_dtype, device=workspace.device)
+    if is_whole and scale is not None:
+        for part, its_scale, place in zip(parts.values(), scale[..., None], stack):
+            torch.mul(part.to(workspace.device).view(place.shape), its_scale, out=place)
+        return stack
     places = stack.flatten(1)[:, block.held.within(block.elements).slice].unbind()
     copy_each([places[index] for index in parts], list(parts.values()))
-    return stack
+    return stack if scale is None else stack.mul_(scale[..., None])
 
 
 def _cut(members: Span, shard: Span, columns: int, most_elements: int) -> Iterator[Block]:

@@ -1,9 +1,9 @@
 """Compressors: what stands for a batch of matrices on the wire, and how their bases change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,10 +26,22 @@ BASES = ("left_basis", "right_basis")
 ENERGIES = ("row_energy", "column_energy")
 CAPTURED = "captured"
 
-Rows = Callable[[], Iterable[tuple[Block, Tensor]]]
-"""Goes through this rank's rows of the matrices that are compressed, as stacks (b, k, n)."""
 Survey = Generator[Tensor, Tensor, State]
 """Yields tensors on their owners, is sent their means over the nodes, and returns new bases."""
+
+
+class Rows(Protocol):
+    def __call__(self, scale: Tensor | None = None) -> Iterable[tuple[Block, Tensor]]:
+        """Goes through this rank's rows of the matrices that are compressed, as `stack_rows` gives them."""
+
+
+class Scales(NamedTuple):
+    """The equalizing factors, by side."""
+
+    rows: Tensor
+    """(count, rows of this rank's window), times the task's factor."""
+    columns: Tensor
+    """(count, n)"""
 
 
 @dataclass
@@ -44,6 +56,8 @@ class Task:
     clock: Clock
     new_bases: State = field(default_factory=dict)
     """From a survey, on their owners. They count once the step is committed."""
+    scales: Scales | None = None
+    """As `start` used them."""
 
 
 class Arrival(NamedTuple):
@@ -102,6 +116,7 @@ class Compressor(ABC):
     def start(self, rows: Rows, task: Task) -> Tensor:
         """The node's cores (mine, r, r), or its sketches, on their owners. Reads `rows` once, and changes no state."""
         bases, scales = self._gather(task)
+        task.scales = scales
         if task.side is None:
             return self._owners.sum(self._cores(rows, bases, scales))
         return self._sum_sketches(self._sketches(rows, bases[1 - task.side], scales, task.side), task.side)
@@ -115,32 +130,28 @@ class Compressor(ABC):
     @abstractmethod
     def changed_fields(self, task: Task) -> list[str]: ...
 
-    def _gather(self, task: Task) -> tuple[dict[int, Tensor], tuple[Tensor, Tensor]]:
+    def _gather(self, task: Task) -> tuple[dict[int, Tensor], Scales]:
         """By side, the bases that the task needs and the equalizing factors. The left ones have this rank's rows."""
         window, needed = self._blocks.window.slice, [side for side in (LEFT, RIGHT) if side != task.side]
         own_rows = self._state.own_rows(BASES[LEFT], self._blocks.windows)
         missing = [BASES[side] for side in needed if side == RIGHT or own_rows is None]
         whole = self._state.gather(*missing, *ENERGIES)
-        if task.new_bases:
-            whole.update(zip(task.new_bases, self._owners.broadcast(list(task.new_bases.values()))))
+        whole |= {name: self._owners.broadcast(basis) for name, basis in task.new_bases.items()}
         bases = {RIGHT: whole[BASES[RIGHT]]} if RIGHT in needed else {}
         if BASES[LEFT] in whole:
             bases[LEFT] = whole[BASES[LEFT]][:, window]
         elif own_rows is not None:
             bases[LEFT] = own_rows
-        row_scale, column_scale = self._scales(whole, task.factor)
-        return bases, (row_scale[:, window], column_scale)
+        row_scale = equalizer(whole[ENERGIES[LEFT]])[:, window] * task.factor
+        return bases, Scales(row_scale, equalizer(whole[ENERGIES[RIGHT]]))
 
-    def _scales(self, state: State, factor: float) -> tuple[Tensor, Tensor]:
-        return equalizer(state[ENERGIES[LEFT]]).mul_(factor), equalizer(state[ENERGIES[RIGHT]])
-
-    def _cores(self, rows: Rows, bases: dict[int, Tensor], scales: tuple[Tensor, Tensor]) -> Tensor:
+    def _cores(self, rows: Rows, bases: dict[int, Tensor], scales: Scales) -> Tensor:
         """Between refreshes the residual has nothing inside the bases, so a core needs only the matrices."""
         shorter = LEFT if self._blocks.window.length <= self._plan.columns else RIGHT
         sketches = self._equalized_sketches(rows, bases[1 - shorter], scales, shorter)
         return bases[LEFT].mT @ sketches if shorter == LEFT else sketches.mT @ bases[RIGHT]
 
-    def _sketches(self, rows: Rows, basis: Tensor, scales: tuple[Tensor, Tensor], side: int) -> Tensor:
+    def _sketches(self, rows: Rows, basis: Tensor, scales: Scales, side: int) -> Tensor:
         """This rank's terms of the sketches of the equalized matrices plus the residual."""
         if self.residual is not None and not self._workspace.tensor_cores:
             return self._multiply(self._with_residual(rows, scales, self.residual), basis, side)
@@ -149,44 +160,47 @@ class Compressor(ABC):
         if self.residual is not None:
             for block in self._blocks:
                 with self.residual.reading(block) as unsent:
-                    self._add_term(sketches, block, unsent, basis, side)
+                    self._add_term(sketches, block, unsent, basis, side, is_first=False)
         return sketches
 
-    def _equalized_sketches(self, rows: Rows, basis: Tensor, scales: tuple[Tensor, Tensor], side: int) -> Tensor:
+    def _equalized_sketches(self, rows: Rows, basis: Tensor, scales: Scales, side: int) -> Tensor:
         """The factors go into the basis and the result, which are far smaller than the matrices."""
         scaled_basis = projection.scale_rows(basis, scales[1 - side], self._workspace.gradient_dtype)
         return projection.scale_rows(self._multiply(rows(), scaled_basis, side), scales[side], self._workspace.dtype)
 
-    def _with_residual(
-        self, rows: Rows, scales: tuple[Tensor, Tensor], residual: Residual
-    ) -> Iterable[tuple[Block, Tensor]]:
+    def _with_residual(self, rows: Rows, scales: Scales, residual: Residual) -> Iterable[tuple[Block, Tensor]]:
         for block, stack in rows():
+            row_scale, column_scale = self._blocks.rows_of(block, scales.rows), scales.columns[block.members.slice]
             with residual.reading(block) as unsent:
-                total = projection.add_equalized(unsent, stack, *self._block_scales(block, scales), in_place=False)
+                total = projection.equalized_plus_residual(stack, row_scale, column_scale, unsent)
             yield block, total
-
-    def _block_scales(self, block: Block, scales: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return self._blocks.rows_of(block, scales[LEFT]), scales[RIGHT][block.members.slice]
 
     def _multiply(self, stacks: Iterable[tuple[Block, Tensor]], basis: Tensor, side: int) -> Tensor:
         """Left: (count, this rank's rows, width). Right: this rank's terms of (count, n, width)."""
         length = self._blocks.window.length if side == LEFT else self._plan.columns
-        sketches = basis.new_zeros(self._count, length, basis.shape[2])
+        allocate = basis.new_empty if self._blocks.fill_window else basis.new_zeros
+        sketches = allocate((self._count, length, basis.shape[2]))
         for block, stack in stacks:
-            self._add_term(sketches, block, stack, basis, side)
+            self._add_term(sketches, block, stack, basis, side, is_first=side == LEFT or block.is_first)
         return sketches
 
-    def _add_term(self, sketches: Tensor, block: Block, stack: Tensor, basis: Tensor, side: int) -> None:
+    def _add_term(
+        self, sketches: Tensor, block: Block, stack: Tensor, basis: Tensor, side: int, is_first: bool
+    ) -> None:
+        members = block.members.slice
         if side == LEFT:
-            projection.add_left_sketch(self._blocks.rows_of(block, sketches), stack, basis[block.members.slice])
+            projection.add_left_sketch(self._blocks.rows_of(block, sketches), stack, basis[members], is_first)
         else:
-            projection.add_right_sketch(sketches[block.members.slice], stack, self._blocks.rows_of(block, basis))
+            projection.add_right_sketch(sketches[members], stack, self._blocks.rows_of(block, basis), is_first)
 
     def _sum_sketches(self, terms: Tensor, side: int) -> Tensor:
-        window = self._blocks.window
-        if side == LEFT and window.length < self._plan.rows:
-            terms = F.pad(terms, (0, 0, window.start, self._plan.rows - window.stop))
-        return self._owners.sum(terms)
+        """The node's sketches, on their owners."""
+        if side == RIGHT:
+            return self._owners.sum(terms)
+        rows, window = self._plan.rows, self._blocks.window
+        if self._blocks.split_evenly(rows):  # Each row then has a single term.
+            return self._owners.collect(terms.flatten(1)).flatten(1).unflatten(1, (rows, terms.shape[2]))
+        return self._owners.sum(F.pad(terms, (0, 0, window.start, rows - window.stop)))
 
     def _normal(self, label: str, *shape: int) -> Tensor:
         """Random numbers for the matrices that this rank owns. No other rank draws them."""

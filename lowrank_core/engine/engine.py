@@ -119,7 +119,7 @@ class Engine:
     def shared_state(self) -> list[Tensor]:
         """This rank's tensors that its counterpart on every node should hold too."""
         self.parts.workspace.offload.wait()
-        tensors = [field for batch in self.parts.batches for field in batch.state.padded.values()]
+        tensors = [batch.state.held for batch in self.parts.batches]
         if self.layout.replicated:
             tensors += [shard.weight() for shard in self.shards]
             tensors += self.masters.remainders.values()

@@ -65,8 +65,8 @@ class MatrixBatch:
         """The node's cores or sketches, on their owners. Adds to `norm` on the way. Collective in the node."""
         folds_each = self.folds // len(self.shards)
 
-        def rows() -> Iterator[tuple[Block, Tensor]]:
-            for block, stack in self._gradient_rows():
+        def rows(scale: Tensor | None = None) -> Iterator[tuple[Block, Tensor]]:
+            for block, stack in self._gradient_rows(scale):
                 fold = first_fold + block.members.start * folds_each
                 norm.add(stack.flatten(1), block.elements.start, fold, folds_each)
                 yield block, stack
@@ -84,7 +84,7 @@ class MatrixBatch:
 
         lefts, rights = lift.update_factors(owned[BASES[LEFT]], directions, owned[BASES[RIGHT]], self._evens_out)
         (lefts,) = self.state.owners.deal([lefts], [self._weight_blocks.windows])
-        (rights,) = self.state.owners.broadcast([rights])
+        rights = self.state.owners.broadcast(rights)
         decay = 1 - float(group["lr"]) * group["weight_decay"]
         for block in self._weight_blocks:
             members = block.members.slice
@@ -97,7 +97,8 @@ class MatrixBatch:
                     if rows is not master:
                         master.copy_(block.held.within(block.elements).of(rows))
 
-    def _gradient_rows(self) -> Iterator[tuple[Block, Tensor]]:
+    def _gradient_rows(self, scale: Tensor | None = None) -> Iterator[tuple[Block, Tensor]]:
         shares = [self._gradients.share(shard.name) for shard in self.shards]
         for block in self._gradient_blocks:
-            yield block, stack_rows(block, shares, self._workspace)
+            its_scale = None if scale is None else self._gradient_blocks.rows_of(block, scale)
+            yield block, stack_rows(block, shares, self._workspace, its_scale)

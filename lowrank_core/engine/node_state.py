@@ -1,6 +1,7 @@
 """State that is the same on every node (bases, moments), split among a node's ranks except while it is in use."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from math import prod
 
 import torch
@@ -10,9 +11,12 @@ from lowrank_core._torch import copy_each
 from lowrank_core.comm.collectives import all_gather, position, size
 from lowrank_core.comm.owners import Owners
 from lowrank_core.method.rules import State
-from lowrank_core.spans import Span, ceil_div, even_share
+from lowrank_core.spans import Span, ceil_div, even_share, round_up
 
 from .workspace import Workspace
+
+ALIGNMENT = 16
+"""In elements. Tensor cores are slow on matrices that begin at odd addresses."""
 
 
 class NodeState:
@@ -28,7 +32,12 @@ class NodeState:
         self._spans = {
             name: [even_share(prod(shape), ranks, k) for k in range(ranks)] for name, shape in shapes.items()
         }
-        self.padded = {name: workspace.zeros(count, ceil_div(prod(shape), ranks)) for name, shape in shapes.items()}
+        widths = [ceil_div(prod(shape), ranks) for shape in shapes.values()]
+        starts = [0, *accumulate(round_up(width, ALIGNMENT) for width in widths)]
+        self._columns = {name: slice(start, start + width) for name, start, width in zip(shapes, starts, widths)}
+        self.held = workspace.zeros(count, starts[-1])
+        """All fields side by side, so that one collective moves them."""
+        self.padded = {name: self.held[:, columns] for name, columns in self._columns.items()}
         """(count, width): this rank's shares, with zeros where they are short."""
 
     def shares(self, index: int) -> dict[str, tuple[Span, Tensor]]:
@@ -52,7 +61,10 @@ class NodeState:
 
     def collect(self) -> State:
         """All fields of the parameters that this rank owns. Collective in the node."""
-        return self._shaped(list(self.padded), self.owners.collect(list(self.padded.values())))
+        by_rank = self.owners.collect(self.held)
+        return self._shaped(
+            list(self._columns), [by_rank[..., columns].flatten(1) for columns in self._columns.values()]
+        )
 
     def keep(self, owned: State) -> None:
         """Take back these fields from their owners. Collective in the node."""
@@ -60,7 +72,7 @@ class NodeState:
         moved = {
             name: share
             for name, share in zip(owned, dealt)
-            if share.untyped_storage() is not self.padded[name].untyped_storage()
+            if share.untyped_storage() is not self.held.untyped_storage()
         }
         copy_each([self._share(name) for name in moved], list(moved.values()))
 

@@ -49,7 +49,7 @@ class PublishedRefresh(Compressor):
     def _product(self, rows: Rows, factor: Tensor, side: int) -> Tensor:
         """The node's G @ factor, or Gᵀ @ factor. Both `factor` and the result are on their owners."""
         if side == LEFT:
-            (factor,) = self._owners.broadcast([factor])
+            factor = self._owners.broadcast(factor)
         else:
             (factor,) = self._owners.deal([factor], [self._blocks.windows])
         terms = self._multiply(rows(), factor.to(self._workspace.gradient_dtype), side)

@@ -11,14 +11,14 @@ LEFT, RIGHT = 0, 1
 """Which basis a sketch refreshes. A left sketch is G V (m, r), and a right sketch is Gᵀ U (n, r)."""
 
 
-def add_left_sketch(sketch: Tensor, rows: Tensor, right_basis: Tensor) -> None:
-    """In place: sketch (b, k, r) += rows (b, k, n) @ right_basis (b, n, r)."""
-    sketch.baddbmm_(rows, right_basis)
+def add_left_sketch(sketch: Tensor, rows: Tensor, right_basis: Tensor, is_first: bool) -> None:
+    """In place: sketch (b, k, r) += rows (b, k, n) @ right_basis (b, n, r). A first term overwrites it."""
+    sketch.baddbmm_(rows, right_basis, beta=int(not is_first))
 
 
-def add_right_sketch(sketch: Tensor, rows: Tensor, left_basis: Tensor) -> None:
-    """In place: sketch (b, n, r) += rows (b, k, n).T @ left_basis (b, k, r)."""
-    sketch.baddbmm_(rows.mT, left_basis)
+def add_right_sketch(sketch: Tensor, rows: Tensor, left_basis: Tensor, is_first: bool) -> None:
+    """In place: sketch (b, n, r) += rows (b, k, n).T @ left_basis (b, k, r). A first term overwrites it."""
+    sketch.baddbmm_(rows.mT, left_basis, beta=int(not is_first))
 
 
 def scale_rows(matrices: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -26,10 +26,10 @@ def scale_rows(matrices: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(matrices, scale[..., None], out=matrices.new_empty(matrices.shape, dtype=dtype))
 
 
-def add_equalized(residual: Tensor, rows: Tensor, row_scale: Tensor, column_scale: Tensor, in_place: bool) -> Tensor:
-    """residual (b, k, n) + rows (b, k, n), scaled by row_scale (b, k) and column_scale (b, n)."""
-    scaled = scale_rows(rows, row_scale, rows.dtype)
-    return torch.addcmul(residual, scaled, column_scale[:, None], out=residual if in_place else scaled)
+def equalized_plus_residual(rows: Tensor, row_scale: Tensor, column_scale: Tensor, residual: Tensor) -> Tensor:
+    """rows (b, k, n), scaled by row_scale (b, k) and column_scale (b, n), plus residual (b, k, n)."""
+    scaled = rows * row_scale[..., None]
+    return torch.addcmul(residual, scaled, column_scale[:, None], out=scaled)
 
 
 def as_factors(sent: Tensor, left_basis: Tensor, right_basis: Tensor, side: int | None) -> tuple[Tensor, Tensor]:
@@ -41,6 +41,12 @@ def as_factors(sent: Tensor, left_basis: Tensor, right_basis: Tensor, side: int 
     return left_basis, sent  # a right sketch: U Sᵀ
 
 
-def subtract_sent(residual: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    """In place: residual (b, k, n) -= factor * left (b, k, r) @ right (b, n, r).T."""
-    residual.baddbmm_(left, right.mT, alpha=-factor)
+def keep_unsent(
+    residual: Tensor, rows: Tensor, left: Tensor, right: Tensor, share: float, column_scale: Tensor
+) -> None:
+    """In place: residual (b, k, n) += (rows - share * left (b, k, r) @ right (b, n, r).T) * column_scale (b, n).
+
+    So the residual is passed over only once. Uses up `rows`.
+    """
+    unsent = rows.baddbmm_(left, right.mT, alpha=-share)
+    residual.addcmul_(unsent, column_scale[:, None])

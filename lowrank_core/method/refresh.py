@@ -10,7 +10,8 @@ from .equalize import sum_of_squares
 
 TRACE = 1e-4
 """This much of the old basis decides the columns of the new one that a zero or rank-deficient sketch leaves open."""
-RELATIVE_SHIFT, ABSOLUTE_SHIFT = 1e-13, 1e-30
+SMALLEST_MOMENTUM = 1e-30
+RELATIVE_SHIFT, ABSOLUTE_SHIFT = 1e-13, 1e-100
 
 
 def seeded_normal(seed: int, label: str, *shape: int) -> Tensor:
@@ -53,27 +54,25 @@ class Refreshed(NamedTuple):
 
 
 def refresh(sketch: Tensor, basis: Tensor, exp_avg: Tensor, beta1: float) -> Refreshed:
-    """Replace the left basis (b, m, r); for the right one, pass the transposed first moment.
+    """Replace the left basis (b, m, r); for the right one, pass the transposed first moment. Uses up `sketch`.
 
     `sketch` (b, m, r) is the averaged (gradient + residual) @ right_basis. Refreshing the sides in turn is subspace
     iteration from a random start, that is, a randomized SVD spread over steps. The sketch also holds the step's core,
     so it is sent in the core's place. The new basis spans the new momentum exactly, so the change loses none of it.
     """
-    momentum = torch.baddbmm(sketch, basis, exp_avg, beta=1 - beta1, alpha=beta1)
+    momentum = sketch.baddbmm_(basis, exp_avg, beta=1 - beta1, alpha=beta1)
     largest = torch.maximum(momentum.amax((1, 2), keepdim=True), -momentum.amin((1, 2), keepdim=True))
-    largest.clamp_min_(torch.finfo(momentum.dtype).tiny)
-    new_basis, triangle = cholesky_qr(momentum.div_(largest).add_(basis, alpha=TRACE))
+    trace = largest.clamp_min_(SMALLEST_MOMENTUM).mul_(TRACE)
+    new_basis, triangle = cholesky_qr(momentum.addcmul_(basis, trace))
     overlap = new_basis.mT @ basis
     carried = overlap @ exp_avg
 
-    def without_momentum(momentum_in_basis: Tensor, exp_avg_in_basis: Tensor) -> Tensor:
-        return momentum_in_basis.mul_(largest).sub_(exp_avg_in_basis, alpha=beta1).div_(1 - beta1)
-
     # The triangle is the momentum in the new basis, so both cores follow from it with no further pass over the rows.
-    in_new_basis = triangle.sub(overlap, alpha=TRACE)
+    in_new_basis = torch.addcmul(triangle, overlap, trace, value=-1)
     in_old_basis = overlap.mT @ triangle
-    in_old_basis.diagonal(dim1=1, dim2=2).sub_(TRACE)
-    core, old_core = without_momentum(in_new_basis, carried), without_momentum(in_old_basis, exp_avg)
+    in_old_basis.diagonal(dim1=1, dim2=2).sub_(trace[:, 0])
+    core = in_new_basis.sub_(carried, alpha=beta1).div_(1 - beta1)
+    old_core = in_old_basis.sub_(exp_avg, alpha=beta1).div_(1 - beta1)
     return Refreshed(new_basis, core, overlap, carried, old_core)
 
 

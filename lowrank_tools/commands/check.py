@@ -5,6 +5,7 @@ import json
 import time
 import warnings
 from statistics import median
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,13 +14,38 @@ from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.collectives import Group, collective_device, swap, world_size
 from lowrank_core.comm.topology import from_node_size, machines
 from lowrank_tools import units
+from lowrank_tools.training import audit
 from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
 from lowrank_tools.training.launch import process_group, say
-from lowrank_tools.training.probe import TOLERANCE, distance_from_reference
 
 from .arguments import add_launch, at_least
 
 LARGEST_PROBE = 1 << 27
+
+
+class Finding(NamedTuple):
+    distance_from_reference: float
+    imbalance: float
+    replicas_agree: bool
+
+    @property
+    def follows(self) -> bool:
+        return self.distance_from_reference < audit.TOLERANCE
+
+    @property
+    def balances(self) -> bool:
+        return self.imbalance < audit.BF16_TOLERANCE
+
+    @property
+    def is_sound(self) -> bool:
+        return self.follows and self.balances and self.replicas_agree
+
+    def __str__(self) -> str:
+        return (
+            f"{'follows' if self.follows else 'DOES NOT FOLLOW'} the reference (off by "
+            f"{self.distance_from_reference:.0e}); in bf16, {'keeps' if self.balances else 'LOSES'} its gradients (off "
+            f"by {self.imbalance:.0e}); replicas {'agree' if self.replicas_agree else 'DIFFER'}"
+        )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,17 +64,13 @@ def run(args: argparse.Namespace) -> int:
             f"{world_size()} ranks on {len(machines())} machines, {' and '.join(sorted(names))}, torch "
             f"{torch.__version__}"
         )
-        distances, links = {}, {}
+        findings, links = {}, {}
         for backend in args.backend:
             if backend.startswith("zero") and not all(gather_json(has_deepspeed())):
                 say(f"{backend:6} not checked: DeepSpeed is not installed on every node")
                 continue
-            setup = Setup(backend, {"node_size": topology.node_size, "max_grad_norm": 0.3})
-            distances[backend] = distance = gather_json(distance_from_reference(setup))[0]
-            say(
-                f"{backend:6} {'follows' if distance < TOLERANCE else 'DOES NOT FOLLOW'} the reference (off by "
-                f"{distance:.0e})"
-            )
+            findings[backend] = _examine(backend, topology.node_size)
+            say(f"{backend:6} {findings[backend]}")
         for name, group, lanes in (
             ("inside a node", topology.fast, 1),
             ("between nodes", topology.slow, topology.node_size),
@@ -58,8 +80,20 @@ def run(args: argparse.Namespace) -> int:
                 links[name] = {"round_trip_seconds": round_trip, "bytes_a_second": rate * lanes}
                 say(f"{name}: {units.rate(rate * lanes)}, round trip {units.duration(round_trip)}")
         if args.json:
-            say(json.dumps({"distance_from_reference": distances, "links": links}))
-    return int(not distances or not all(distance < TOLERANCE for distance in distances.values()))
+            figures = {
+                key: {name: getattr(each, key) for name, each in findings.items()} for key in Finding.__annotations__
+            }
+            say(json.dumps(figures | {"links": links}))
+    return int(not findings or not all(finding.is_sound for finding in findings.values()))
+
+
+def _examine(backend: str, node_size: int) -> Finding:
+    """Both runs accumulate, clip, and overlap several buckets and parcels with backward, as a large model does."""
+    settings = {"node_size": node_size, "max_grad_norm": 0.3}
+    with audit.as_for_a_large_model():
+        exact = audit.audit_against_reference(Setup(backend, settings, accumulation=2))
+        shipped = audit.audit_error_feedback(Setup(backend, settings | {"offload": True}, dtype="bf16", accumulation=2))
+    return Finding(exact.error, shipped.error, exact.replicas_agree and shipped.replicas_agree)
 
 
 def _measure(group: Group) -> tuple[float, float]:

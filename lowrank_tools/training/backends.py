@@ -39,6 +39,12 @@ class Setup:
     """More of a DeepSpeed config."""
     replicate: bool = False
     """Give FSDP a 2-D mesh even when a node is one rank, where it would otherwise shard over all ranks."""
+    device: str | None = None
+    """For the model, if the process group does not send from there: a GPU that ranks share over Gloo."""
+
+    @property
+    def model_device(self) -> torch.device:
+        return collective_device() if self.device is None else torch.device(self.device)
 
 
 def has_deepspeed() -> bool:
@@ -60,9 +66,11 @@ def _adamw_settings(setup: Setup) -> dict[str, Any]:
 
 
 @functools.cache
-def _mesh(world: object, shape: tuple[int, ...]) -> DeviceMesh:
+def _mesh(world: Any, device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     """One for each world and shape, because a mesh's groups keep their sockets and threads for good."""
-    return init_device_mesh(collective_device().type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    if len(shape) == 1:
+        return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
@@ -73,13 +81,13 @@ class TorchTrainee:
     def __init__(self, model: Any, setup: Setup, groups: Groups) -> None:
         if setup.dtype == "fp16":
             raise LowRankError("fp16 needs loss scaling, which only the DeepSpeed back ends bring here. Use bf16.")
-        self.setup, device = setup, collective_device()
+        self.setup, device = setup, setup.model_device
         low = None if setup.dtype == "fp32" else DTYPES[setup.dtype]
         node_size = resolve_node_size(setup.settings.get("node_size"))
         hybrid = setup.replicate or 1 < node_size < world_size()
         shape = (world_size() // node_size, node_size) if hybrid else (world_size(),)
         if setup.backend != "ddp":
-            mesh = _mesh(torch.distributed.group.WORLD, shape)
+            mesh = _mesh(torch.distributed.group.WORLD, device.type, shape)
         if setup.backend == "fsdp2":
             policy = fsdp.MixedPrecisionPolicy(low)
             for module in (*_blocks(model), model):
@@ -127,7 +135,7 @@ class TorchTrainee:
 
     def weights(self) -> dict[str, Tensor]:
         """The whole state dict, in host memory on rank 0 at least. Collective."""
-        options = StateDictOptions(full_state_dict=True, cpu_offload=collective_device().type != "cpu")
+        options = StateDictOptions(full_state_dict=True, cpu_offload=self.setup.model_device.type != "cpu")
         state: dict[str, Any] = get_model_state_dict(self.model, options=options)
         return {name: value.to("cpu", copy=True) for name, value in state.items()}
 
@@ -138,7 +146,8 @@ class TorchTrainee:
         return fsdp_lowrank.load_checkpoint(folder, self.optimizer)
 
     def close(self) -> None:
-        pass
+        if not self.setup.dense:
+            self.optimizer.engine.close()
 
 
 class DeepSpeedTrainee:

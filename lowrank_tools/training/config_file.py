@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from lowrank_core import LowRankError
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    import hjson  # Not at the top: training from flags alone works without it.
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         if twice := [key for key in keys if keys.count(key) > 1]:

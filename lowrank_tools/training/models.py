@@ -1,5 +1,6 @@
 """Llama presets, and the recipe (loss, parameter groups, schedule) that `lowrank train` and the benchmarks share."""
 
+import copy
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ from torch import nn
 from lowrank_core import LowRankError
 
 from .config_file import read_config
+
+MOST_OF_A_DEVICE = 0.7
+"""That a whole model may take until it has been sharded."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,38 @@ def build_llama(config: Any, seed: int) -> nn.Module:
 
     torch.manual_seed(seed)
     return LlamaForCausalLM(config)
+
+
+def build_fresh(config: Any, device: torch.device) -> nn.Module:
+    """In fp32, on the device if there is room: each rank of a machine would otherwise have a copy in host memory."""
+    with _place_for(config, device):
+        return _from_config(config)
+
+
+def load_pretrained(folder: str, config: Any, device: torch.device) -> nn.Module:
+    """The same for stored weights. On their way to the device they stay mapped from their files, as they were saved."""
+    from transformers import AutoModelForCausalLM
+
+    place, options = _place_for(config, device), {"use_safetensors": True, "trust_remote_code": False}
+    stored = torch.float32 if place.type == "cpu" else "auto"
+    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=stored, **options)
+    model.config.dtype = torch.float32
+    return model.to(place, torch.float32)
+
+
+def _from_config(config: Any) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _place_for(config: Any, device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return device
+    with torch.device("meta"):
+        size = sum(param.nbytes for param in _from_config(copy.deepcopy(config)).parameters())
+    free, _ = torch.get_device_module(device).mem_get_info(device)
+    return device if size <= MOST_OF_A_DEVICE * free else torch.device("cpu")
 
 
 def next_token_loss(model: Any, windows: torch.Tensor) -> torch.Tensor:

@@ -1,24 +1,16 @@
-"""A small, awkward model, and a comparison of any back end with the plain reference on it."""
-
-import copy
-from dataclasses import replace
-from typing import Any
+"""A small, awkward model, and a task that it can learn."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lowrank_core.comm.collectives import collective_device, world_rank, world_size
-from lowrank_core.engine.compressor import BASES
-from lowrank_core.method.reference import Reference
-from lowrank_core.planning.selection import clean_name
+from lowrank_core.comm.collectives import world_rank, world_size
 
-from .backends import Setup, Trainee, prepare
+from .backends import Trainee
 
 SETTINGS = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "rank": 5, "refresh_every": 3, "wire_bits": 32}
 """The wire is exact, and eps is large enough that Adam does not blow rounding errors up."""
-TOLERANCE = 2e-3
 
 
 class Block(nn.Module):
@@ -69,61 +61,8 @@ def batch(step: int, count: int) -> Tensor:
 
 def train_step(trainee: Trainee, tokens: Tensor, weight: float = 1.0) -> float:
     """One step on this rank's part of `tokens`. Returns that part's loss."""
-    parts = tokens.chunk(world_size())[world_rank()].to(collective_device()).chunk(trainee.setup.accumulation)
+    parts = tokens.chunk(world_size())[world_rank()].to(trainee.setup.model_device).chunk(trainee.setup.accumulation)
     weight /= len(parts)
     loss = sum(float(trainee.backward(lambda m, x=part: m(x) * weight, part is parts[-1])) for part in parts)  # type: ignore[misc]
     trainee.step()
     return loss
-
-
-class Follower:
-    """Steps the reference, in fp64 on the global batch, beside an optimizer that has not stepped yet. Collective."""
-
-    def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        self.model, self._engine, settings = model.double(), optimizer.engine, optimizer.settings
-        self._start = copy.deepcopy(model.state_dict())
-        bases = {}
-        for matrices in self._engine.matrices:
-            for shard, *pair in zip(matrices.shards, *matrices.state.gather(*BASES).values()):
-                bases[shard.info.name] = [basis.to("cpu", torch.float64, copy=True) for basis in pair]
-        scales = {name: plan.scale for name, plan in self._engine.plan.matrices.items()}
-        self._reference = Reference(bases, scales, settings.lr, settings.betas, settings.eps, settings.weight_decay)
-        self._sides = self._next_sides()
-
-    def _next_sides(self) -> dict[str, int | None]:
-        sides = zip(self._engine.matrices, self._engine.schedule.sides(self._engine.stats.steps + 1))
-        return {shard.info.name: side for matrices, side in sides for shard in matrices.shards}
-
-    def follow(self, loss: Tensor, max_norm: float | None = None) -> float:
-        """Call it after each step, with `self.model`'s loss. Returns the gradient's exact norm."""
-        weights = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-        self.model.zero_grad()
-        loss.backward()
-        gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in weights.values()]
-        clip = min(1.0, max_norm / (self._engine.stats.grad_norm + 1e-6)) if max_norm else 1.0
-        self._reference.step(weights, dict(zip(weights, gradients)), self._sides, clip)
-        self._sides = self._next_sides()
-        return float(nn.utils.get_total_norm(gradients))
-
-    def distance(self, weights: dict[str, Tensor]) -> float:
-        """The largest difference from the reference of any weight tensor, relative to how far that has moved."""
-        expected = self.model.state_dict()
-        errors = [
-            (value - expected[name]).norm() / (expected[name] - self._start[name]).norm().clamp_min(1e-3)
-            for name, value in zip(map(clean_name, weights), weights.values())
-        ]
-        return float(torch.stack(errors).max()) if errors else 0.0
-
-
-def distance_from_reference(setup: Setup, model: nn.Module | None = None, steps: int = 6) -> float:
-    """Collective. Meaningful on rank 0."""
-    model = model or Probe()
-    twin, trainee = copy.deepcopy(model), prepare(model, replace(setup, settings=SETTINGS | setup.settings))
-    follower = Follower(twin, trainee.optimizer)
-    for step in range(steps):
-        tokens = batch(step, 4 * setup.accumulation * world_size())
-        train_step(trainee, tokens)
-        follower.follow(follower.model(tokens), setup.settings.get("max_grad_norm"))
-    distance = follower.distance(trainee.weights())
-    trainee.close()
-    return distance

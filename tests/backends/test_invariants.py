@@ -8,16 +8,23 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lowrank_core.comm import link
 from lowrank_core.engine.compressor import BASES
-from lowrank_core.planning import parcels
+from lowrank_tools.training.audit import (
+    TOLERANCE,
+    Follower,
+    as_for_a_large_model,
+    audit_error_feedback,
+    distance_from_reference,
+)
 from lowrank_tools.training.backends import Setup
-from lowrank_tools.training.probe import TOLERANCE, Follower, Probe, batch, distance_from_reference, train_step
+from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
 ALL = ("1", "2", "3", "2x2")
 
 
-@cases(*ALL, "1x2")
+@cases(*ALL, "1x2", "3x2")
 def test_follows_the_reference(ranks, backend, world, node_size):
     setup = Setup(backend, {"node_size": node_size})
     assert ranks(world).run(distance_from_reference, setup)[0] < TOLERANCE
@@ -26,7 +33,7 @@ def test_follows_the_reference(ranks, backend, world, node_size):
 def in_parcels(setup, recompute):
     model = Probe()
     model.recompute = recompute
-    with mock.patch.object(parcels, "PARCEL_BYTES", 100):
+    with as_for_a_large_model():
         return distance_from_reference(setup, model)
 
 
@@ -35,6 +42,21 @@ def in_parcels(setup, recompute):
 def test_follows_with_accumulation_clipping_recomputation_and_overlap(ranks, backend, world, node_size, recompute):
     setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "offload": recompute}, accumulation=2)
     assert ranks(world).run(in_parcels, setup, recompute)[0] < TOLERANCE
+
+
+def balance(setup):
+    with as_for_a_large_model():
+        return audit_error_feedback(setup, steps=18)
+
+
+@cases("2", "2x2", "3x2", backends=DISTINCT)
+@pytest.mark.parametrize("wire_bits", [None, 2], ids=["default", "2 bits"])
+def test_with_the_shipped_defaults_all_that_went_in_was_sent_or_is_in_the_residual(
+    ranks, backend, world, node_size, wire_bits
+):
+    setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "wire_bits": wire_bits})
+    audit = ranks(world).run(balance, setup)[0]
+    assert audit.error < 1e-4 and audit.replicas_agree
 
 
 def distance_from_adamw(backend, node_size):
@@ -122,24 +144,26 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
 
     def recorded(name, call):
         def record(output, *args, **kwargs):
-            calls.append((name, len(output) if isinstance(output, list) else output.numel()))
+            if kwargs.get("group") is topology.fast:
+                calls.append((name, output.numel() if name == "all_gather_single" else None))
             return call(output, *args, **kwargs)
 
         return record
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(parcels, "PARCEL_BYTES", 100))
+        stack.enter_context(as_for_a_large_model())
         trainee = probe(backend, node_size, Branching())
-        follower = Follower(Branching(), trainee.optimizer)
-        for name in ("all_to_all_single", "all_gather", "all_reduce", "isend", "irecv"):
+        follower, topology = Follower(Branching(), trainee.optimizer), trainee.optimizer.engine.layout.topology
+        for name in ("all_to_all_single", "all_gather_single"):
             stack.enter_context(mock.patch.object(dist, name, recorded(name, getattr(dist, name))))
+        starts = stack.enter_context(mock.patch.object(link, "swap", wraps=link.swap))
         for step in range(6):
             parts = batch(step, 12).chunk(world)
             branches = [step in (2, 4) and (other == 0 or not may_differ) for other in range(world)]
             trainee.backward(lambda model, args=(parts[rank], branches[rank]): model(*args))
             trainee.step()
             follower.follow(sum(map(follower.model, parts, branches)) / world)
-    return calls, follower.distance(trainee.weights())
+    return (calls, sorted(call.args[2] for call in starts.call_args_list)), follower.distance(trainee.weights())
 
 
 @cases("2", "3", "2x2")
@@ -148,7 +172,7 @@ def test_unused_parameters_change_no_ranks_collectives(ranks, backend, world, no
     results = ranks(world).run(
         collectives_when_one_rank_branches, backend, node_size, backend[-1] in "012p" and "fsdp" not in backend
     )
-    assert results[0][0] and all(calls == results[0][0] for calls, _ in results)
+    assert results[0][0][1] and all(calls == results[0][0] for calls, _ in results)
     assert results[0][1] < TOLERANCE
 
 

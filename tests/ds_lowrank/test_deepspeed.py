@@ -12,8 +12,9 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 import ds_lowrank
 from ds_lowrank._deepspeed import avoid_compiling
+from lowrank_tools.training.audit import TOLERANCE, distance_from_reference
 from lowrank_tools.training.backends import Setup, prepare
-from lowrank_tools.training.probe import TOLERANCE, Probe, batch, distance_from_reference
+from lowrank_tools.training.probe import Probe, batch
 from tests.layouts import cases, identical, probe, train
 
 BASE = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}

@@ -13,14 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
+from lowrank_tools.training.audit import TOLERANCE, Follower, distance_from_reference
 from lowrank_tools.training.backends import Setup
-from lowrank_tools.training.probe import SETTINGS, TOLERANCE, Block, Follower, Probe, batch, distance_from_reference
+from lowrank_tools.training.probe import SETTINGS, Block, Probe, batch
 from tests.layouts import cases, probe, train
 
 TORCH = ("fsdp2", "fsdp1", "ddp")
@@ -136,6 +138,7 @@ def stock_clipping_and_scaling(backend, node_size):
         scaler.scale(model(mine(batch(abs(step), 24))) * poison).backward()
         scaler.unscale_(optimizer)
         norm = model.clip_grad_norm_(0.1) if backend == "fsdp1" else clip_grad_norm_(model.parameters(), 0.1)
+        assert isinstance(norm, DTensor) == (backend == "fsdp2") and f"{norm:.3f}" == f"{norm.item():.3f}"
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -260,4 +263,13 @@ def test_enable_takes_over_a_plain_loop_and_its_resume():
             return model.state_dict(), optimizer.state_dict(), scheduler.state_dict()
 
     torch.testing.assert_close(run(range(2, 4), run(range(2)))[0], run(range(4))[0], atol=0, rtol=0)
-    assert type(torch.optim.AdamW(nn.Linear(1, 1).parameters())) is torch.optim.AdamW
+
+
+def test_after_the_block_of_enable_adamw_trains_as_itself():
+    with fsdp_lowrank.enable():
+        pass
+    model = nn.Linear(40, 40)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(40)).sum().backward()
+    optimizer.step()
+    assert type(optimizer) is torch.optim.AdamW and optimizer.state[model.weight]["exp_avg"].any()

@@ -5,70 +5,92 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core.comm import message as wire
+from lowrank_core import LowRankError
+from lowrank_core.comm import collectives, link
+from lowrank_core.comm.link import ProcessGroupLink
 from lowrank_core.comm.message import Message
-from lowrank_core.comm.topology import from_node_size
+from lowrank_core.comm.owners import Owners
+from lowrank_core.engine.passes import Habits
+from lowrank_core.errors import CommunicationError
 from lowrank_core.planning import parcels
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
+from lowrank_core.spans import Span
 from lowrank_tools.training import models
+from lowrank_tools.training.audit import as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
 from tests.layouts import cases, everything, identical, probe, train
 
 
-def round_trip(node_size, bits):
+def round_trip(bits, largest_team):
     torch.manual_seed(dist.get_rank())
-    message, values = Message(from_node_size(node_size), torch.float32), [torch.randn(3, 7, 11), torch.randn(1, 500)]
+    message = Message(torch.tensor([dist.get_rank(), -dist.get_rank()], dtype=torch.float64))
+    values = [torch.randn(3, 7, 11), torch.randn(1, 500)]
     for key, value in enumerate(values):
-        message.put(key, value, bits, "cores")
-    message.put("other lane", torch.ones(1, 5), 16, "dense")
-    for stage in (message.start, message.relay, message.wait):
-        stage()
-    return [
-        torch.cat([t.flatten() for t in tensors])
-        for tensors in (values, map(message.get, (0, 1)), map(message.own, (0, 1)))
-    ]
+        message.put(key, value.clone(), bits)
+    message.put("another width", torch.ones(1, 5), 16)
+    with (
+        mock.patch.object(link, "LARGEST_TEAM", largest_team),
+        mock.patch.object(link, "swap", wraps=link.swap) as swaps,
+    ):
+        across = ProcessGroupLink(dist.group.WORLD, torch.device("cpu"), torch.float32)
+        across.start(message, 0)
+        across.wait()
+    assert message.reply.header.tolist() == [dist.get_world_size() - 1, 0]
+    peers = {peer for call in swaps.call_args_list for peer in call.args[0]}
+    means, sent = zip(*map(message.read, (0, 1)))
+    return *(torch.cat([t.flatten() for t in tensors]) for tensors in (values, means, sent)), torch.tensor(len(peers))
 
 
-@pytest.mark.parametrize(("world", "node_size"), [(2, 1), (3, 1), (4, 1), (4, 2)])
-@pytest.mark.parametrize(("bits", "error"), [(2, 0.55), (4, 0.2), (32, 1e-6)])
-def test_all_get_the_same_mean_and_no_rounding_goes_unaccounted(ranks, world, node_size, bits, error):
-    given, means, sent = map(torch.stack, zip(*ranks(world).run(round_trip, node_size, bits)))
-    exact = given.mean(0) * node_size
+@pytest.mark.parametrize(("nodes", "largest_team", "peers"), [(2, 16, 1), (3, 16, 2), (4, 16, 3), (4, 2, 2), (6, 3, 3)])
+@pytest.mark.parametrize(("bits", "error"), [(2, 0.7), (4, 0.22), (32, 1e-6)])
+def test_all_get_the_same_mean_and_no_rounding_goes_unaccounted(ranks, nodes, largest_team, peers, bits, error):
+    given, means, sent, connections = map(torch.stack, zip(*ranks(nodes).run(round_trip, bits, largest_team)))
+    exact = given.mean(0)
     assert (means == means[0]).all() and (means[0] - exact).norm() < error * exact.norm()
     torch.testing.assert_close(sent.mean(0), means[0])
+    assert (connections == peers).all()
 
 
-def as_on_a_gpu():
-    with mock.patch.object(wire.Trade, "POINT_TO_POINT", ()):
-        return round_trip(1, 4)
+def test_a_rank_of_256_nodes_has_30_peers():
+    assert link.team_sizes(256) == [16, 16] and link.team_sizes(34) == [2, 17] and link.hops(256) == 4
 
 
-@pytest.mark.parametrize("world", [2, 3])
-def test_the_all_to_all_of_gpus_gives_the_same(ranks, world):
-    assert all(map(identical, ranks(world).run(as_on_a_gpu), ranks(world).run(round_trip, 1, 4)))
+def through_owners(count, turn):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    owners, items = Owners(count, dist.group.WORLD, turn), torch.arange(count * ranks * 2.0).view(count, ranks, 2)
+    mine = owners.collect(items[:, rank].contiguous())
+    assert torch.equal(mine, items[owners.mine.slice]) and torch.equal(owners.broadcast(mine), items)
+    assert torch.equal(owners.sum(items.clone()), ranks * mine)
+    parts = [Span(0, k) for k in range(ranks)]
+    assert torch.equal(owners.deal([mine], [parts])[0], items[:, :rank])
+    return list(range(*owners.mine))
+
+
+@pytest.mark.parametrize(("count", "turn"), [(1, 0), (1, 2), (3, 1), (4, 0), (4, 2), (7, 5)])
+def test_each_item_has_one_owner_who_can_collect_it_and_deal_it_out(ranks, count, turn):
+    assert [item for owned in ranks(3).run(through_owners, count, turn) for item in owned] == list(range(count))
 
 
 def with_changing_accumulation(backend, node_size, early):
     """Step 3 has more micro-batches than any before it, and a pass before step 5 is thrown away."""
-    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
+    with as_for_a_large_model():
         trainee, begun = probe(backend, node_size, wire_bits=None), []
     optimizer = trainee.optimizer
-    if not early:
-        optimizer.engine.layout.collector.on_arrival = lambda index: None
     for step, passes in enumerate([1, 1, 1, 2, 2, 1]):
-        for index in range(-2 if step == 5 else 0, passes):
-            trainee.backward(lambda model, seed=99 + 7 * step + index: model(batch(seed + dist.get_rank(), 4)))
-            if index == -1:
-                optimizer.zero_grad()
-        begun.append(optimizer.engine.exchange.begun)
-        trainee.step()
+        with mock.patch.object(Habits, "are_regular", early and step > 0):
+            for index in range(-2 if step == 5 else 0, passes):
+                trainee.backward(lambda model, seed=99 + 7 * step + index: model(batch(seed + dist.get_rank(), 4)))
+                if index == -1:
+                    optimizer.zero_grad()
+            begun.append(optimizer.engine.pending.parcels_gone > 0)
+            trainee.step()
     return begun, everything(trainee)
 
 
-@cases("2", "3", "2x2", backends=("ddp", "fsdp2"))
+@cases("2", "3", "2x2", "3x2", backends=("ddp", "fsdp2"))
 def test_cores_leave_during_backward_and_the_result_is_the_same(ranks, backend, world, node_size):
     early, late = (ranks(world).run(with_changing_accumulation, backend, node_size, flag)[0] for flag in (True, False))
     assert early[0] == [False] + [True] * 5 and not any(late[0])
@@ -79,14 +101,34 @@ def parcels_gone_as_blocks_begin(backend):
     model, gone = models.build_llama(models.llama_config(replace(models.PRESETS["micro"], layers=8)), 0), []
     with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee = probe(backend, model=model) if backend != "hsdp" else prepare(model, Setup("fsdp2", replicate=True))
-    with mock.patch.object(wire, "Trade", wraps=wire.Trade) as trades:
-        for block in model.model.layers:
-            block.mlp.act_fn.register_full_backward_hook(lambda *_: gone.append(trades.call_count))
-        for step in range(2):
-            trades.reset_mock()
-            trainee.backward(lambda model, step=step: models.next_token_loss(model, batch(step, 2)))
-            trainee.step()
+    engine = trainee.optimizer.engine
+    for block in model.model.layers:
+        block.mlp.act_fn.register_full_backward_hook(
+            lambda *_: gone.append(engine.pending and engine.pending.parcels_gone)
+        )
+    for step in range(2):
+        trainee.backward(lambda model, step=step: models.next_token_loss(model, batch(step, 2)))
+        trainee.step()
     return gone[8:]
+
+
+def hops_before_the_step():
+    with as_for_a_large_model():
+        trainee = probe("ddp", 2, Probe(layers=8))
+    train(trainee, [0])
+    parts = trainee.optimizer.engine.parts
+    with mock.patch.object(link, "swap", wraps=link.swap) as swaps:
+        trainee.backward(lambda model: model(batch(dist.get_rank(), 4)))
+        parts.background.wait()
+        parts.link.wait()
+        hops = swaps.call_count
+    trainee.step()
+    return hops
+
+
+def test_the_reduction_in_the_node_and_both_hops_need_not_wait_for_the_step(ranks):
+    # A rank that owns no matrix of a parcel sends only its header, in one hop.
+    assert max(ranks(6).run(hops_before_the_step)) == 2 * (parcels.PARCELS - 1)
 
 
 @pytest.mark.parametrize("backend", ["zero2", "zero3", "hsdp", "fsdp2", "fsdp1", "ddp"])
@@ -99,36 +141,38 @@ def test_parcels_are_spread_over_the_backward_pass(ranks, backend):
 def test_parcels_leave_at_even_intervals_and_the_embedding_takes_no_time():
     embedding = Parameter("embedding", (8000, 1024), embedding=True)
     parameters = [embedding, *(Parameter(name, (1024, 1024)) for name in "abcdefgh")]
-    cut = parcels.cut(parameters, make_plan(parameters, read_settings({"compression": 30}), 4))
+    plan = make_plan(parameters, read_settings({"compression": 30}), 4)
+    batches = parcels.make_batches(parameters, plan, {})
+    cut = parcels.cut(parameters, batches, parcels.parcel_count(plan))
+    names = [{matrix.name for index in parcel.batches for matrix in batches[index]} for parcel in cut]
     assert [parcel.ready for parcel in cut] == [0.25, 0.5, 0.75, 1]
-    assert [parcel.matrices for parcel in cut] == [["h", "g"], ["f", "e"], ["d", "c"], ["b", "a", "embedding"]]
+    assert names == [{"h", "g"}, {"f", "e"}, {"d", "c"}, {"b", "a", "embedding"}]
 
 
 def order_of_posting():
-    calls = mock.Mock(isend=mock.Mock(wraps=dist.isend), irecv=mock.Mock(wraps=dist.irecv))
-    with mock.patch.multiple(dist, isend=calls.isend, irecv=calls.irecv):
-        received = wire.Trade(10 * dist.get_rank() + torch.arange(3)[:, None], dist.group.WORLD).wait()
-    return [
-        call[0] for call in calls.mock_calls if "." not in call[0] and "(" not in call[0]
-    ], received.flatten().tolist()
+    me = dist.get_rank()
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as posted:
+        outgoing = {peer: torch.tensor([10 * me + peer]) for peer in range(3) if peer != me}
+        received = collectives.swap(outgoing, dist.group.WORLD)
+    return [transfer.op.__name__ for transfer in posted.call_args.args[0]], {k: int(v) for k, v in received.items()}
 
 
 def test_receives_are_posted_before_sends_so_that_both_directions_run_at_once(ranks):
     for rank, (order, received) in enumerate(ranks(3).run(order_of_posting)):
-        assert order == ["irecv"] * 2 + ["isend"] * 2 and received == [rank, 10 + rank, 20 + rank]
+        assert order == ["irecv"] * 2 + ["isend"] * 2 and received == {k: 10 * k + rank for k in {0, 1, 2} - {rank}}
 
 
 def collectives_between_nodes(layers):
     with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee = probe("ddp", model=Probe(layers=layers), max_grad_norm=0.01)
-    with mock.patch.object(wire, "Trade", wraps=wire.Trade) as calls:
+    with mock.patch.object(link, "swap", wraps=link.swap) as calls:
         train(trainee, range(4))
     return calls.call_count / 4
 
 
 @pytest.mark.parametrize(("world", "hops"), [(2, 1), (3, 2)])
 def test_collectives_do_not_grow_with_the_matrices(ranks, world, hops):
-    assert [ranks(world).run(collectives_between_nodes, layers)[0] for layers in (4, 16)] == [
+    assert [ranks(world).run(collectives_between_nodes, layers)[0] for layers in (8, 16)] == [
         hops * parcels.PARCELS
     ] * 2
 
@@ -162,3 +206,39 @@ def broadcasts_at_start(backend, seed):
 def test_start_up_broadcasts_weights_only_if_they_differ(ranks, backend):
     assert ranks(2).run(broadcasts_at_start, backend, 0)[0] < 100
     assert ranks(2).run(broadcasts_at_start, backend, 1)[0] > 40_000
+
+
+def at_another_step(node_size):
+    trainee = probe("ddp", node_size)
+    train(trainee, range(1))
+    before = everything(trainee)
+    trainee.optimizer.stats.skipped_steps += dist.get_rank() == 1
+    with pytest.raises(LowRankError, match="Ranks are at different steps"):
+        train(trainee, [1])
+    return identical(before, everything(trainee))
+
+
+@pytest.mark.parametrize(("world", "node_size"), [(2, 1), (4, 2), (6, 2)])
+def test_a_message_of_another_step_is_an_error_on_every_rank_and_changes_nothing(ranks, world, node_size):
+    assert all(ranks(world).run(at_another_step, node_size))
+
+
+def failure_of_the_link(cause, after_steps):
+    with pytest.raises(CommunicationError) as caught:
+        trainee = probe("ddp") if after_steps else None
+        with mock.patch.object(dist, "batch_isend_irecv", side_effect=RuntimeError(cause)):
+            train(trainee or probe("ddp"), [0])
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("cause", "after_steps", "diagnosis"),
+    [
+        ("Connection closed by peer", True, "lost a peer"),
+        ("NCCL error: invalid usage", True, "A collective failed"),
+        ("socketStartConnect: Connection timed out", False, "Allow all TCP between the nodes"),
+    ],
+)
+def test_a_failure_of_the_link_is_told_apart_and_keeps_its_cause(ranks, cause, after_steps, diagnosis):
+    for message in ranks(2).run(failure_of_the_link, cause, after_steps):
+        assert cause in message and diagnosis in message and ("lost a peer" in message) == ("peer" in cause)

@@ -2,6 +2,7 @@
 
 import copy
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -9,17 +10,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fsdp_lowrank
-from lowrank_core import spans
+from lowrank_core import devices
 from lowrank_core.comm import codec
 from lowrank_core.method import refresh as method
-from lowrank_core.method.norm_sketch import CountSketch
+from lowrank_core.method.norm_sketch import CountSketch, bucket_count, folds_of, sign_table
+from lowrank_core.method.rules import rotate_second_moment
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import Span
 from lowrank_core.storage.pieces import assemble, covers, part
-from lowrank_tools.training.probe import Follower
+from lowrank_tools.training.audit import Follower
 
 seeds = st.integers(0, 1000)
 
@@ -51,15 +53,14 @@ def test_the_engine_follows_the_reference_in_fp64(rows, columns, rank, every, ma
 
 def uneven_matrix(rows, columns, node_size, chosen, block):
     torch.manual_seed(0)
-    model, stock = torch.nn.Linear(columns, rows), spans.BLOCK_ELEMENTS
-    optimizer = fsdp_lowrank.wrap(
-        model, lr=0.01, eps=1e-3, wire_bits=32, compress="weight", node_size=node_size, **chosen
-    )
-    spans.BLOCK_ELEMENTS = block
+    model = torch.nn.Linear(columns, rows)
+    with mock.patch.object(devices, "CPU", devices.Tactics(block, cheap_matmuls=False)):
+        optimizer = fsdp_lowrank.wrap(
+            model, lr=0.01, eps=1e-3, wire_bits=32, compress="weight", node_size=node_size, **chosen
+        )
     for inputs in torch.randn(5, 40, columns):
         model(inputs).sin().mean().backward()
         optimizer.step()
-    spans.BLOCK_ELEMENTS = stock
     return model.weight.detach()
 
 
@@ -104,16 +105,18 @@ def test_the_codec_keeps_zeros_and_never_hides_a_non_finite_number(bits, poison)
     assert not zeros.any() and not poisoned.isfinite().all()
 
 
-@given(st.integers(1000, 700_000), st.lists(st.integers(0, 10**6), max_size=4), seeds)
-@example(333_541, [], 0)  # Folds with a common mean once shared their signs, and cancelled.
-def test_the_count_sketch_gives_the_norm_however_the_vector_is_cut(numel, cuts, seed):
-    values, sketch = normal(seed, numel) + 1, CountSketch(numel, seed, torch.device("cpu"), torch.float32)
-    sketch.add(values, 0)
-    whole = sketch.take()
-    for span in cut(numel, cuts):
-        sketch.add(span.of(values), span.start)
-    torch.testing.assert_close(sketch.take(), whole, atol=1e-3, rtol=1e-4)
-    assert float(whole.norm()) == pytest.approx(float(values.norm()), rel=0.12)
+@given(st.integers(1000, 900_000), st.integers(1, 3), st.lists(st.integers(0, 10**6), max_size=4), seeds)
+@example(333_541, 1, [], 0)  # Folds with a common mean must not share their signs, or they cancel.
+def test_the_count_sketch_gives_the_norm_however_the_matrices_are_cut(numel, count, cuts, seed):
+    values, folds = normal(seed, count, numel) + 1, folds_of(numel)
+    signs = sign_table(count * folds, numel, seed).float()
+    whole, in_pieces = (CountSketch(bucket_count(count * numel), signs, torch.float32) for _ in range(2))
+    whole.add(values, 0, 0, folds)
+    for index, flat in enumerate(values):
+        for span in cut(numel, cuts):
+            in_pieces.add(span.of(flat)[None], span.start, index * folds, folds)
+    torch.testing.assert_close(in_pieces.result(), whole.result(), atol=1e-3, rtol=1e-4)
+    assert float(whole.result().norm()) == pytest.approx(float(values.norm()), rel=0.12)
 
 
 @given(st.integers(1, 60), st.lists(st.integers(0, 99), max_size=5), st.lists(st.integers(0, 99), max_size=5))
@@ -133,7 +136,8 @@ def test_a_refresh_gives_an_orthonormal_basis_that_keeps_the_momentum(kind, rank
     size = {"zero": 0, "huge": 1e14, "tiny": 1e-30}.get(kind, 1)
     first = normal(seed + 2, 2, rank, rank) * size * (kind != "rank one")
     sketch = size * (sketch[..., :1] * sketch[:, :1] if kind == "rank one" else sketch)
-    new, core, carried, second, old_core = method.refresh(sketch, basis, first, first.square(), 0.9)
+    new, core, overlap, carried, old_core = method.refresh(sketch.clone(), basis, first, 0.9)
+    second = rotate_second_moment(first.square(), overlap)
     for given_core, its_basis in ((core, new), (old_core, basis)):
         torch.testing.assert_close(given_core, its_basis.mT @ sketch, atol=1e-3 * size + 1e-37, rtol=0)
     assert all(tensor.isfinite().all() for tensor in (new, core, carried, second)) and (second >= 0).all()

@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import fsdp_lowrank
-from lowrank_core import spans
+from lowrank_core import devices
 
 READS = {"item", "tolist", "cpu", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
 WIDTH = 256
@@ -29,10 +29,11 @@ class Watcher(TorchFunctionMode):
 
 def watch_steps(layers):
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, 8 * WIDTH) for _ in range(layers))).bfloat16()
-    optimizer, watcher = fsdp_lowrank.wrap(model, rank=4, max_grad_norm=0.1), Watcher()
+    with mock.patch.object(devices, "CPU", devices.Tactics(WIDTH**2, cheap_matmuls=False)):
+        optimizer, watcher = fsdp_lowrank.wrap(model, rank=4, max_grad_norm=0.1), Watcher()
     for _ in range(6):
         sum(layer(torch.randn(8, WIDTH).bfloat16()).sum() for layer in model).backward()
-        with watcher, mock.patch.object(spans, "BLOCK_ELEMENTS", WIDTH**2):
+        with watcher:
             optimizer.step()
     return watcher.reads / 6, watcher.largest
 

@@ -3,7 +3,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 from unittest import mock
 
-from lowrank_core.method import refresh as method
+from lowrank_core.method import lift as method
 from lowrank_tools.cli import main
 from lowrank_tools.training.backends import BACKENDS
 

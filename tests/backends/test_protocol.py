@@ -1,0 +1,332 @@
+"""No loop can make ranks disagree about a step: random sequences of calls that differ between ranks."""
+
+import copy
+import random
+import warnings
+from collections import Counter
+from contextlib import ExitStack, nullcontext, suppress
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fsdp_lowrank
+from lowrank_core import LowRankError
+from lowrank_core.engine import passes, pending
+from lowrank_core.engine.pending import PendingStep
+from lowrank_tools.training.audit import TOLERANCE, Follower, as_for_a_large_model, replicas_agree, whole_weights
+from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.probe import SETTINGS, batch
+from tests.layouts import everything, identical, probe, train
+
+LAYERS, WIDTH, STEPS = 6, 33, 14
+
+
+class Failure(Exception):
+    pass
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, hidden):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise Failure
+
+
+class Stack(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
+
+    def forward(self, seed, skipped=(), fails_at=None):
+        hidden = torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(seed))
+        for index, layer in enumerate(self.layers):
+            hidden = FailsInBackward.apply(hidden) if index == fails_at else hidden
+            hidden = hidden if index in skipped else hidden + layer(hidden).tanh()
+        return hidden.square().mean()
+
+
+class Player:
+    """A model under lowrank, and a twin with plain `.grad` that is given the same calls."""
+
+    def __init__(self, kind, seed):
+        self.kind, self.twin, model = kind, Stack(seed), Stack(seed)
+        settings = SETTINGS | {"node_size": 2}
+        if kind.startswith("zero"):
+            trainee = prepare(model, Setup(kind, settings))
+            self.model, self.optimizer = trainee.model, trainee.optimizer
+        else:
+            self.model = DistributedDataParallel(model) if kind == "ddp" else model
+            self.optimizer = fsdp_lowrank.wrap(self.model, **settings)
+        self.follower = Follower(Stack(seed), self.optimizer)
+        self.max_norm = None
+
+    def forward(self, seed, with_grad):
+        with torch.set_grad_enabled(with_grad):
+            self.model(seed)
+
+    def backward(self, seed, synced=True, times=1, **options):
+        if self.kind == "zero1":
+            self.model.set_gradient_accumulation_boundary(synced)
+        with self.model.no_sync() if self.kind == "ddp" and not synced else nullcontext():
+            for model in (self.model, self.twin):
+                loss = model(seed, **options)
+                backward = getattr(model, "backward", torch.Tensor.backward)
+                for _ in range(times):
+                    with suppress(Failure):
+                        backward(loss, retain_graph=True)
+
+    def zero_grad(self):
+        self.model.zero_grad()
+        self.max_norm = None
+        if self.kind != "zero2":  # Stock ZeRO-2 ignores it.
+            self.twin.zero_grad()
+
+    def clip(self, max_norm):
+        self.max_norm = min(max_norm, self.max_norm or max_norm)
+        return float(nn.utils.clip_grad_norm_(self.model.parameters(), max_norm))
+
+    def step(self):
+        if self.kind.startswith("zero"):
+            self.model.set_gradient_accumulation_boundary(True)
+            self.model.step()
+        else:
+            self.optimizer.step()
+
+    def follow(self):
+        """The reference takes a step with the mean of the twins' gradients."""
+        params = list(self.twin.parameters())
+        gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
+        limit = torch.tensor(self.max_norm or torch.inf, dtype=torch.float64)
+        dist.all_reduce(gradient, dist.ReduceOp.AVG)
+        dist.all_reduce(limit, dist.ReduceOp.MIN)
+        weights = torch.cat([param.flatten() for param in self.follower.model.parameters()])
+        self.follower.follow(weights @ gradient.double(), float(limit) if limit < torch.inf else None)
+        self.twin.load_state_dict(whole_weights(self.optimizer.engine))
+        self.twin.zero_grad()
+        self.max_norm = None
+
+
+def any_call(player, own, drops):
+    seed = own.randrange(10**6)
+    calls = [
+        lambda: player.forward(seed, with_grad=seed % 2 == 0),
+        lambda: player.backward(seed),
+        lambda: player.backward(seed, synced=False),
+        lambda: player.backward(seed, skipped=own.sample(range(LAYERS), 2)),
+        lambda: player.backward(seed, times=2),
+        lambda: player.backward(seed, fails_at=own.randrange(1, LAYERS)),
+    ]
+    own.choice(calls + [player.zero_grad] * 2 * drops)()
+
+
+def play_step(players, shared, own, any_drops):
+    """`shared` draws the same numbers on every rank, and `own` does not.
+
+    Without `any_drops`, zero_grad comes only where a node has not summed one rank's gradient with another's.
+    """
+
+    def mischief():
+        for _ in range(own.randrange(4)):
+            any_call(own.choice(players), own, any_drops)
+
+    is_wild, clips = shared.random() < 0.4, not players[0].kind.startswith("zero")
+    if is_wild and shared.random() < 0.4:
+        for player in players:
+            player.backward(own.randrange(10**6), fails_at=own.choice([None, 1, 3]))
+            player.zero_grad()
+    if is_wild and players[0].kind in ("ddp", "zero1") and own.random() < 0.3:
+        players[0].backward(own.randrange(10**6), synced=False)
+        players[0].zero_grad()
+    if is_wild and shared.random() < 0.5:
+        mischief()
+    for player in own.sample(players, len(players)):
+        if not is_wild or own.random() < 0.8:
+            player.backward(own.randrange(10**6))
+    if is_wild:
+        mischief()
+        dist.barrier()  # As when a script averages its loss.
+    for player in players:
+        for _ in range(shared.randrange(3) * clips):
+            player.clip(shared.uniform(0.5, 5))
+            if is_wild:
+                mischief()
+    for player in players:
+        if clips and own.random() < 0.3:
+            player.clip(own.uniform(0.5, 5))
+        player.step()
+        player.follow()
+
+
+def play(kind, seed, any_drops):
+    paths = Counter()
+
+    def counting(step, intent, stock=PendingStep._first_attempt):
+        averages = stock(step, intent)
+        paths["early" if step.parcels_gone else "careful", averages.vote.needs_resending] += 1
+        return averages
+
+    with ExitStack() as stack:
+        stack.enter_context(as_for_a_large_model())
+        stack.enter_context(mock.patch.multiple(passes, MEMORY=1, HOLDING_STEPS=2))
+        stack.enter_context(mock.patch.object(pending, "PATIENCE_SECONDS", 0.01))
+        stack.enter_context(mock.patch.object(PendingStep, "_first_attempt", counting))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore" if any_drops else "error", UserWarning)
+        players = [Player(kind, 0), Player(kind, 1)]
+        shared, own = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
+        for _ in range(STEPS):
+            play_step(players, shared, own, any_drops)
+    engines = [player.optimizer.engine for player in players]
+    assert all(replicas_agree(engine) and engine.stats.steps == STEPS for engine in engines)
+    return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
+
+
+@pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
+@pytest.mark.parametrize(("kind", "seed"), [("ddp", 0), ("plain", 1), ("zero1", 2), ("zero2", 3)])
+def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed):
+    for distance, paths in ranks(world).run(play, kind, seed + world, False):
+        assert distance < TOLERANCE
+        assert {("early", False), ("early", True), ("careful", False)} <= paths.keys()
+
+
+@pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
+@pytest.mark.parametrize(("kind", "seed"), [("ddp", 4), ("zero1", 5)])
+def test_replicas_agree_whenever_any_rank_drops_its_gradients(ranks, world, kind, seed):
+    ranks(world).run(play, kind, seed + world, True)
+
+
+def one_rank_drops_what_its_node_has_summed():
+    player, distances = Player("ddp", 0), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(4):
+            if dist.get_rank() == 0:
+                player.backward(1000 + step)
+                player.zero_grad()
+            player.backward(4 * step + dist.get_rank())
+            if step == 0 and dist.get_rank() == 1:
+                player.twin.zero_grad()  # Its gradient went into one sum with the dropped one.
+            player.step()
+            player.follow()
+            distances.append(player.follower.distance(whole_weights(player.optimizer.engine)))
+    return max(distances), sum("cannot be taken out" in str(warning.message) for warning in caught)
+
+
+def test_a_dropped_gradient_never_reaches_the_weights_and_costs_its_node_one_sum(ranks):
+    distances, warned = zip(*ranks(4).run(one_rank_drops_what_its_node_has_summed))
+    assert max(distances) < TOLERANCE and warned == (1, 1, 0, 0)
+
+
+def collectives_under_no_sync(kind):
+    with as_for_a_large_model():
+        player, counts = Player(kind, 0), []
+    for step in range(2):
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as calls:
+            for synced in (False, False, True):
+                player.backward(step, synced)
+                player.optimizer.engine.parts.background.wait()
+                counts.append(calls.call_count)
+        player.step()
+    return counts[3:]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "zero1"])
+def test_nothing_is_reduced_under_no_sync_or_before_a_manual_boundary(ranks, kind):
+    for first, second, last in ranks(4).run(collectives_under_no_sync, kind):
+        assert first == second == 0 and last >= LAYERS
+
+
+def with_a_backward_after_the_clip(backend, node_size):
+    clipping, plain, norms = probe(backend, node_size), probe(backend, node_size), []
+    for step in range(3):
+        for trainee in (clipping, plain):
+            for weight in (1, 9):
+                tokens = batch(4 * step + dist.get_rank(), 4)
+                trainee.backward(lambda model, weight=weight, tokens=tokens: weight * model(tokens))
+                if trainee is clipping and (weight == 1 or step == 0):
+                    norms.append(float(trainee.optimizer.clip_grad_norm_(1e9)))
+            trainee.step()
+    torch.testing.assert_close(everything(clipping), everything(plain), atol=1e-4, rtol=1e-3)
+    return norms[1] / norms[0]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2", "fsdp1"])
+@pytest.mark.parametrize(("world", "node_size"), [(2, 1), (4, 2)])
+def test_a_backward_pass_after_the_clip_counts(ranks, backend, world, node_size):
+    assert ranks(world).run(with_a_backward_after_the_clip, backend, node_size) == pytest.approx([10] * world, rel=1e-3)
+
+
+def zeroing_between_micro_batches(backend):
+    trainees = [probe(backend, accumulation=3) for _ in range(2)]
+    for step in range(6):
+        trainees[1].model.zero_grad()
+        trainees[1].optimizer.zero_grad()
+        for engine in (trainee.model for trainee in trainees):
+            engine.backward(engine(batch(2 * step + dist.get_rank(), 4)))
+            engine.step()
+    return identical(*map(everything, trainees))
+
+
+@pytest.mark.parametrize(("backend", "is_ignored"), [("zero1", False), ("zero2", True), ("zero3", True)])
+def test_zero_grad_between_micro_batches_means_what_it_does_in_stock_deepspeed(ranks, backend, is_ignored):
+    assert ranks(2).run(zeroing_between_micro_batches, backend) == [is_ignored] * 2
+
+
+def inside_join():
+    trainee = probe("ddp")
+    with pytest.raises(LowRankError, match="equally often on every rank"), trainee.model.join():
+        train(trainee, range(2 + dist.get_rank()))
+    if dist.get_rank():
+        train(trainee, [0])
+    else:
+        trainee.step()
+    return replicas_agree(trainee.optimizer.engine)
+
+
+def test_ddps_join_is_refused_at_once_and_the_advice_works(ranks):
+    assert all(ranks(2).run(inside_join))
+
+
+def resumed_with_accumulation():
+    straight = probe("ddp", 2, accumulation=3)
+    straight.model.no_sync = nullcontext
+    train(straight, range(3))
+    weights, state = copy.deepcopy((straight.model.state_dict(), straight.optimizer.state_dict()))
+    resumed = probe("ddp", 2, accumulation=3)
+    resumed.model.no_sync = nullcontext
+    resumed.backward(lambda model: model(batch(0, 4))) if dist.get_rank() == 0 else None
+    resumed.model.load_state_dict(weights)
+    resumed.optimizer.load_state_dict(state)
+    for trainee in (straight, resumed):
+        train(trainee, range(3, 5))
+    return identical(everything(straight), everything(resumed))
+
+
+def test_a_load_ends_a_step_that_one_rank_has_begun_and_resumes_accumulation_exactly(ranks):
+    assert all(ranks(4).run(resumed_with_accumulation))
+
+
+def skipped_at_a_published_refresh():
+    trainee = probe("ddp", preset="tsr-adam", refresh_every=2, wire_bits=None)
+    train(trainee, range(2))
+    before = everything(trainee)
+    trainee.backward(lambda model: model(batch(0, 4)) + trainee.model.module.blocks[0].gain.sum() * torch.inf)
+    trainee.step()
+    return trainee.optimizer.step_was_skipped and identical(before, everything(trainee))
+
+
+def test_a_skipped_step_leaves_the_published_recipes_bases_alone(ranks):
+    assert all(ranks(2).run(skipped_at_a_published_refresh))
+
+
+def test_the_published_recipe_refuses_a_residual():
+    with pytest.raises(LowRankError, match="no step that would send a residual"):
+        fsdp_lowrank.wrap(nn.Linear(40, 40), preset="tsr-adam", residual=True)
