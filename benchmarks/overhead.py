@@ -1,4 +1,4 @@
-"""The optimizer's step alone, beside fused AdamW's, on one device: a GPU if there is one."""
+"""The optimizer's step alone, beside fused AdamW's, on one CPU core."""
 
 import argparse
 import time
@@ -11,7 +11,7 @@ import fsdp_lowrank
 from benchmarks.harness.job import reserve_memory
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
-from lowrank_tools.planner.estimate import step_operations
+from lowrank_tools.planner.step_cost import step_cost
 from lowrank_tools.training import models
 
 STEPS = 12
@@ -22,20 +22,18 @@ def _step_seconds(params: list[torch.nn.Parameter], optimizer: torch.optim.Optim
     for _ in range(2 + STEPS):
         for param in params:
             param.backward(torch.randn_like(param))
-        float(params[-1].detach().sum())  # Waits for the device.
         began = time.perf_counter()
         optimizer.step()
         optimizer.zero_grad()
-        float(params[-1].detach().sum())
         times.append(time.perf_counter() - began)
     return fmean(times[2:])
 
 
-def measure(name: str, device: torch.device) -> dict[str, Any]:
+def measure(name: str) -> dict[str, Any]:
     def build() -> torch.nn.Module:
         with torch.device("meta"):
             model = models.build_llama(models.llama_config(models.PRESETS[name]), 0)
-        model = model.to(torch.bfloat16 if device.type == "cuda" else torch.float32).to_empty(device=device)
+        model = model.to_empty(device="cpu")
         for param in model.parameters():
             torch.nn.init.zeros_(param)
         return model
@@ -44,13 +42,13 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
     adamw = _step_seconds(params, torch.optim.AdamW(params, fused=True))
     del params
     model = build()
-    optimizer = fsdp_lowrank.wrap(model, offload=name == "7b")  # Residual and master weights are 54 GB there.
+    optimizer = fsdp_lowrank.wrap(model)
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
     state = [batch.state.held for batch in engine.parts.batches]
     state += engine.residuals().values()
     return {
         "parameters": sum(param.numel() for param in model.parameters()),
-        "operations": step_operations(engine.plan, 1),
+        "operations": step_cost([shard.info for shard in engine.shards], engine.plan, 1, False).matmul_operations,
         "seconds": seconds,
         "adamw": adamw,
         "state": sum(tensor.nbytes for tensor in state),
@@ -58,15 +56,13 @@ def measure(name: str, device: torch.device) -> dict[str, Any]:
 
 
 def main() -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["1b", "7b"] if device.type == "cuda" else ["10m", "130m"]
+    default = ["10m", "130m"]
     parser.add_argument("models", nargs="*", default=default, help=f"presets (default: {' '.join(default)})")
     names = parser.parse_args().models
     torch.set_num_threads(1)
-    if device.type == "cpu":
-        reserve_memory(4 << 30)
-    results = {name: measure(name, device) for name in names}
+    reserve_memory(4 << 30)
+    results = {name: measure(name) for name in names}
     first = next(iter(results.values()))
     rows = [
         {
@@ -80,7 +76,7 @@ def main() -> None:
         }
         for name, result in results.items()
     ]
-    publish(f"overhead: {device.type}", markdown(rows))
+    publish("overhead", markdown(rows))
 
 
 if __name__ == "__main__":

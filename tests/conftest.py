@@ -11,6 +11,38 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+EXPECTED_SKIPS = ("needs a GPU", "needs the public data and configs in ../shared")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is asked for by name, or by -k or -m, runs whatever its tier."""
+    if config.getoption("--all") or config.option.keyword or config.option.markexpr or "::" in str(config.args):
+        return
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_unexpected((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_unexpected((yield), collector.config)
+
+
+def _failed_if_unexpected(report, config):
+    if report.skipped and config.getoption("--strict-skips") and not str(report.longrepr[-1]).endswith(EXPECTED_SKIPS):
+        report.outcome, report.longrepr = "failed", f"An unexpected skip: {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(scope="module")
 def ranks():
     """`ranks(3)` is three processes on one machine, which the module's later tests use again."""

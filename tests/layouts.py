@@ -12,14 +12,17 @@ def cases(*worlds, backends=BACKENDS):
     params = []
     for name in worlds:
         nodes, _, size = name.partition("x")
-        world = int(nodes) * int(size or 1)
-        chosen = [backend for backend in backends if backend in DISTINCT or name == worlds[-1] or name == "2"]
-        params += [pytest.param(backend, world, int(size or 1), id=f"{backend}-{name}") for backend in chosen]
+        for backend in backends:
+            if backend in DISTINCT or name in ("2", "2x2"):
+                tier = () if f"{backend}-{name}" in QUICK else pytest.mark.slow
+                values = backend, int(nodes) * int(size or 1), int(size or 1)
+                params.append(pytest.param(*values, id=f"{backend}-{name}", marks=tier))
     return pytest.mark.parametrize(("backend", "world", "node_size"), params)
 
 
 DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")
-"""ZeRO stages 0 and 1 share all their code with stage 2, so `cases` gives them only "2" and the last world."""
+"""ZeRO stages 0 and 1 share nearly all their code with stage 2, so `cases` gives them only "2" and "2x2"."""
+QUICK = ("ddp-1", "zero2-2", "fsdp1-3", "fsdp2-2x2")
 
 
 def probe(backend, node_size=1, model=None, dtype="fp32", accumulation=1, config=None, **settings):

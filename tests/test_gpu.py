@@ -1,53 +1,125 @@
-"""NCCL, CUDA streams and bf16: `pytest -m gpu`."""
+"""Streams, NCCL, pinned memory and tensor cores: `pytest -m gpu`. They need neither DeepSpeed nor a second GPU.
 
+With no GPU, the same tests take the accelerator's path through the code on CPU ranks.
+"""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import fsdp_lowrank
 from benchmarks.harness.cluster import Cluster
-from lowrank_core.planning import parcels
-from lowrank_tools.training.audit import TOLERANCE, distance_from_reference
-from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
-from tests.layouts import everything, identical, probe, train
+from lowrank_core import devices
+from lowrank_tools.training import audit
+from lowrank_tools.training.backends import Setup, has_deepspeed, prepare
+from lowrank_tools.training.probe import SETTINGS, Probe, batch
+from tests.layouts import DISTINCT, everything, identical, train
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-AVAILABLE = [backend for backend in BACKENDS if has_deepspeed() or not backend.startswith("zero")]
+GPUS = torch.cuda.device_count()
+AVAILABLE = [backend for backend in DISTINCT if has_deepspeed() or not backend.startswith("zero")]
+QUICK = ("zero3", "fsdp2")
+DEVICE = "cuda" if GPUS else "cpu"
+pytestmark = pytest.mark.gpu
+backends = pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in AVAILABLE]
+)
 
 
-@pytest.fixture
-def gpus():
-    with Cluster(min(4, torch.cuda.device_count()), gpus=True) as cluster:
+@pytest.fixture(scope="module")
+def clusters():
+    with ExitStack() as stack:
+        made = {}
+
+        def cluster(kind):
+            if kind not in made or not made[kind].processes:
+                size = {"nccl": min(4, GPUS), "2x2": 4, "3x2": 6}[kind]
+                gpus = ("own" if kind == "nccl" else "shared") if GPUS else None
+                made[kind] = stack.enter_context(Cluster(size, gpus=gpus, timeout=60))
+            return made[kind]
+
         yield cluster
 
 
-def overlapped(setup, side_stream):
+@pytest.fixture(params=[*["nccl"] * bool(GPUS), "2x2", pytest.param("3x2", marks=pytest.mark.slow)])
+def cluster(request, clusters):
+    """A GPU for each rank over NCCL, or nodes of two ranks that share one GPU over Gloo."""
+    return clusters(request.param)
+
+
+@contextmanager
+def on_the_accelerators_path(side_stream=False):
+    streams = devices.stream_api(torch.device(DEVICE))
     with (
-        mock.patch.object(parcels, "PARCEL_BYTES", 100),
-        torch.cuda.stream(torch.cuda.Stream() if side_stream else None),
+        audit.as_for_a_large_model(),
+        mock.patch.object(devices, "CPU", devices.ACCELERATOR),
+        streams.stream(streams.Stream() if side_stream else None),
     ):
-        return distance_from_reference(setup)
+        yield
 
 
-@pytest.mark.parametrize("backend", AVAILABLE)
-def test_follows_the_reference_over_nccl_on_any_stream(gpus, backend):
-    for node_size in {1, 2 if gpus.size % 2 == 0 else 1}:
-        for side_stream in (False, True):
-            setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "offload": side_stream})
-            assert gpus.run(overlapped, setup, side_stream)[0] < TOLERANCE
+def placed(setup):
+    node_size = 2 if dist.get_world_size() % 2 == 0 else 1
+    return replace(setup, settings={"node_size": node_size} | setup.settings, device=DEVICE)
+
+
+def audited(method, setup, side_stream):
+    with on_the_accelerators_path(side_stream):
+        return method(placed(setup))
+
+
+@backends
+def test_follows_the_reference_on_a_side_stream_with_offload(cluster, backend):
+    setup = Setup(backend, {"max_grad_norm": 0.3, "offload": True}, accumulation=2)
+    result = cluster.run(audited, audit.audit_against_reference, setup, True)[0]
+    assert result.error < audit.TOLERANCE and result.replicas_agree
+
+
+@backends
+@pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
+def test_tensor_cores_and_accumulation_lose_no_gradient(cluster, backend, dtype):
+    setup = Setup(backend, {"max_grad_norm": 0.3}, dtype=dtype, accumulation=2)
+    result = cluster.run(audited, audit.audit_error_feedback, setup, False)[0]
+    assert result.error < (audit.BF16_TOLERANCE if dtype == "bf16" else 5e-3) and result.replicas_agree
 
 
 def in_bf16(backend, folder):
-    low, full, resumed = (probe(backend, dtype=dtype, lr=2e-3, wire_bits=None) for dtype in ("bf16", "fp32", "bf16"))
-    losses = [sum(train(trainee, range(60))[-10:]) for trainee in (low, full)]
+    settings = SETTINGS | {"lr": 2e-3, "wire_bits": None, "offload": True}
+    with on_the_accelerators_path():
+        low, full, resumed = (
+            prepare(Probe(), placed(Setup(backend, settings, dtype=dtype))) for dtype in ("bf16", "fp32", "bf16")
+        )
+    losses = [sum(train(trainee, range(20))[-5:]) for trainee in (low, full)]
     low.save(folder, {})
     resumed.load(folder)
-    assert identical(everything(low), everything(resumed))
-    return losses, [tensor.cpu() for tensor in low.optimizer.engine.shared_state()]
+    assert identical(everything(low), everything(resumed)) and audit.replicas_agree(low.optimizer.engine)
+    return losses
 
 
-@pytest.mark.parametrize("backend", AVAILABLE)
-def test_bf16_follows_fp32_with_identical_replicas(gpus, backend, tmp_path):
-    results = gpus.run(in_bf16, backend, tmp_path / "save")
-    assert results[0][0][0] == pytest.approx(results[0][0][1], rel=0.03)
-    assert all(identical(state, results[0][1]) for _, state in results)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [backend for backend in QUICK if backend in AVAILABLE])
+def test_bf16_follows_fp32_and_resumes(cluster, backend, tmp_path):
+    low, full = cluster.run(in_bf16, backend, tmp_path / "save")[0]
+    assert low == pytest.approx(full, rel=0.03)
+
+
+def norm_and_waits():
+    model = Probe().to(DEVICE)
+    optimizer, tokens = fsdp_lowrank.wrap(model, rank=5, offload=True), batch(0, 4).to(DEVICE)
+    model(tokens).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    model(tokens).backward()
+    with pytest.warns(UserWarning, match="synchronizing") as waits:
+        torch.cuda.set_sync_debug_mode("warn")
+        optimizer.step()
+        torch.cuda.set_sync_debug_mode("default")
+    return norm.device.type, sum("called a synchronizing" in str(wait.message) for wait in waits)
+
+
+@pytest.mark.skipif(not GPUS, reason="needs a GPU")
+def test_the_norm_is_on_the_device_and_a_step_waits_for_it_once(clusters):
+    assert clusters("nccl").run(norm_and_waits)[0] == ("cuda", 1)

@@ -52,6 +52,7 @@ def example(name, folder, switched_on, *flags):
         ("accelerate_loop", r"loss [23]\.\d+, trained by WrappedOptimizer"),
     ],
 )
+@pytest.mark.slow
 def test_examples(tmp_path, name, expected):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     with Cluster(2) as cluster:  # Its own, since the examples switch lowrank on for good.
@@ -96,6 +97,7 @@ def install(source, target):
     }
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_with_no_compiler(repository, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository, cwd=tmp_path)
     environment = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
@@ -103,6 +105,7 @@ def test_the_demo_runs_from_a_wheel_with_no_compiler(repository, tmp_path):
     assert re.search(r"lowrank +[56]\.\d+ +\d+ kB\nadamw +[56]\.\d+ +26\.6 MB", printed), printed
 
 
+@pytest.mark.slow
 def test_the_deepspeed_launcher_runs_it_from_a_git_url(repository, text, tmp_path):
     environment = install(f"git+{repository.as_uri()}", tmp_path / "site")
     launcher = ["deepspeed", "--num_accelerators", 2, "--master_port", free_port(), "--module", "lowrank_tools.train"]

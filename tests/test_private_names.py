@@ -1,66 +1,292 @@
-"""Fails when a library drops or renames a private name that one of our `_*.py` modules uses."""
+"""Fails when a library changes a name that one of our `_*.py` modules uses and that it does not promise to keep.
+
+Each such name is looked up on a live object, and must give what we rely on. The modules may use no other such name.
+"""
 
 import ast
-import importlib.util
+import inspect
 import re
+import types
+from datetime import timedelta
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lowrank_core.patches import Patches
+from lowrank_core.stats import Stats
+from lowrank_tools.training.probe import Probe
+from tests.layouts import probe, train
 
 ROOT = Path(__file__).parents[1]
-SOURCES = {
-    "lowrank_core/_torch.py": {"torch": ["_C/_distributed_c10d.pyi", "nn/modules/module.py"]},
-    "fsdp_lowrank/_torch.py": {
-        "torch": [
-            "distributed/fsdp/**/*.py",
-            "distributed/tensor/_api.py",
-            "nn/parallel/distributed.py",
-            "nn/utils/clip_grad.py",
-            "optim/lr_scheduler.py",
-        ]
+NONE = type(None)
+
+
+def takes(*names):
+    """A function whose parameters begin with these."""
+    return lambda function: tuple(inspect.signature(function).parameters)[: len(names)] == names
+
+
+def instance(*kinds):
+    return lambda value: isinstance(value, kinds)
+
+
+SEQUENCE, GROUP, INT = instance(list, tuple), instance(dist.ProcessGroup), instance(int)
+BOOL, TENSOR, DTYPE = instance(bool), instance(Tensor), instance(torch.dtype)
+NAMES = {
+    "lowrank_core/_torch.py": {
+        "torch": {"_foreach_copy_": callable},
+        "world": {"_get_backend": callable},
+        "gloo": {"options._timeout": instance(timedelta)},
+        "module": {"_non_persistent_buffers_set": instance(set)},
     },
-    "fsdp_lowrank/_huggingface.py": {"accelerate": ["accelerator.py"], "transformers": ["trainer.py"]},
+    "fsdp_lowrank/_torch.py": {
+        "DDP": {"_get_active_ddp_module": takes()},
+        "scheduled optimizer": {"step._wrapped_by_lr_sched": BOOL, "_opt_called": BOOL},
+        "clip_grad": {
+            "clip_grad_norm_.__wrapped__": takes("parameters", "max_norm", "norm_type"),
+            "_clip_grads_with_norm_.__wrapped__": takes("parameters", "max_norm", "total_norm"),
+        },
+        "GradScaler": {"_unscale_grads_": takes("self", "optimizer", "inv_scale", "found_inf")},
+        "ShardedGradScaler": {"_unscale_grads_": takes("self", "optimizer", "inv_scale", "found_inf")},
+        "fsdp2 module": {"_get_fsdp_state": takes()},
+        "fsdp2 state": {"_fsdp_param_groups": SEQUENCE, "_fsdp_param_group": bool},
+        "fsdp2 group": {
+            "device": instance(torch.device),
+            "mp_policy.param_dtype": DTYPE,
+            "mp_policy.reduce_dtype": instance(torch.dtype, NONE),
+            "mesh_info.replicate_process_group": lambda group: group.size() == 1,
+            "fsdp_params": SEQUENCE,
+            "reduce_grads": BOOL,
+            "unshard": callable,
+            "post_backward": callable,
+            "_all_gather_result.all_gather_output": TENSOR,
+        },
+        "fsdp2 parameter": {"sharded_param._local_tensor": TENSOR},
+        "fsdp1": {
+            "process_group": GROUP,
+            "_inter_node_pg": GROUP,
+            "compute_device": instance(torch.device),
+            "fsdp_modules": takes("module"),
+            "_comm_hook": callable,
+            "_comm_hook_state": instance(torch.optim.Optimizer),
+            "_handle.uses_sharded_strategy": BOOL,
+            "_handle._reduce_dtype": DTYPE,
+            "_handle._all_gather_flat_param": takes("padded_unsharded_flat_param"),
+            "_handle.flat_param._local_shard": TENSOR,
+        },
+        "fsdp1 flat": {
+            **dict.fromkeys(["_numels_with_padding", "_is_padding_mask", "_shapes", "_params"], SEQUENCE),
+            **dict.fromkeys(["_param_infos", "_shard_param_infos", "_shared_param_infos"], SEQUENCE),
+        },
+        "fsdp1 info": {"module": instance(nn.Module), "param_name": instance(str)},
+        "fsdp1 shared info": {"prim_module": instance(nn.Module), "prim_param_name": instance(str)},
+        "fsdp1 shard info": {
+            "in_shard": BOOL,
+            **dict.fromkeys(["offset_in_shard", "numel_in_shard", "intra_param_start_idx", "intra_param_end_idx"], INT),
+        },
+    },
+    "fsdp_lowrank/_huggingface.py": {
+        "accelerate.accelerator": {
+            "save_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "output_dir"),
+            "load_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "input_dir"),
+            "save_accelerator_state": takes("output_dir", "model_states", "optimizers"),
+            "load_accelerator_state": takes("input_dir", "models", "optimizers"),
+            "Accelerator.clip_grad_norm_": takes("self", "parameters", "max_norm", "norm_type"),
+        },
+        "accelerator": {"_optimizers": SEQUENCE, "distributed_type": instance(str), "unscale_gradients": callable},
+        "accelerated optimizer": {"scaler": instance(NONE), "optimizer": instance(torch.optim.Optimizer)},
+        "transformers.trainer": {
+            "SCHEDULER_NAME": instance(str),
+            "save_fsdp_optimizer": callable,
+            "load_fsdp_optimizer": callable,
+            "Trainer._save_optimizer_and_scheduler": takes("self", "output_dir"),
+            "Trainer._load_optimizer_and_scheduler": takes("self", "checkpoint"),
+            "Trainer.log": takes("self", "logs"),
+        },
+        "trainer": {
+            **dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled", "args.should_save"], BOOL),
+            "lr_scheduler": instance(NONE),
+        },
+    },
+    "ds_lowrank/_huggingface.py": {
+        "accelerate.accelerator": {"map_pytorch_optim_to_deepspeed": takes("optimizer")},
+        "transformers.trainer": {"Trainer.log": takes("self", "logs")},
+        "trainer": {"optimizer": instance(NONE)},
+    },
     "ds_lowrank/_deepspeed.py": {
-        "deepspeed": [
-            "runtime/engine.py",
-            "runtime/config.py",
-            "runtime/zero/partition_parameters.py",
-            "ops/__init__.py",
-        ]
+        "deepspeed": {
+            "ops.__compatible_ops__": lambda ops: "deepspeed_shm_comm" in ops,
+            "zero.Init": takes("module", "data_parallel_group"),
+            "runtime.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE": bool,
+        },
+        "DeepSpeedEngine": {
+            "_is_supported_optimizer": takes("self", "optimizer_name"),
+            "_broadcast_model": takes("self"),
+            "_configure_optimizer": takes("self", "client_optimizer", "model_parameters"),
+            "_take_model_step": takes("self", "lr_kwargs"),
+            "_zero3_consolidated_16bit_state_dict": takes("self", "exclude_frozen_parameters"),
+            "_copy_recovery_script": takes("self", "save_path"),
+            "module_state_dict": callable,
+            **dict.fromkeys(
+                [
+                    *("_get_buffer_names", "_get_shared_params", "fp16_enabled", "loss_scale", "dynamic_loss_scale"),
+                    *("dynamic_loss_scale_args", "torch_autocast_enabled", "torch_autocast_dtype", "zero_overlap_comm"),
+                    *("zero_prefetch_bucket_size", "zero_max_reuse_distance", "zero_max_live_parameters"),
+                    *("zero_param_persistence_threshold", "zero_model_persistence_threshold", "zero_offload_param"),
+                    "zero_module_granularity_threshold",
+                ],
+                takes("self"),
+            ),
+        },
+        "stock engine": {
+            "_config._param_dict": instance(dict),
+            "config": instance(dict),
+            "module": instance(nn.Module),
+            "optimizer": bool,
+            "basic_optimizer": bool,
+            "seq_dp_world_size": INT,
+            "torch_autocast_z0_gradscaler": instance(NONE),
+            "_global_grad_norm": lambda norm: norm > 0,
+            "_is_gradient_accumulation_boundary": lambda boundary: boundary is False,
+        },
+        "zero3 coordinator": {"_DeepSpeedZeRoOffload__allgather_stream": instance(NONE)},
+        "zero3 parameter": {
+            **dict.fromkeys(["ds_id", "ds_numel"], INT),
+            **dict.fromkeys(["all_gather", "all_gather_coalesced", "convert_to_zero_parameters"], callable),
+            "ds_shape": instance(torch.Size),
+            "ds_tensor": TENSOR,
+            "ds_process_group": GROUP,
+            "ds_zero_param_process_group": instance(NONE),
+            "ds_status": lambda status: status.name == "NOT_AVAILABLE",
+        },
     },
 }
 
 
+def torch_objects():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    fsdp2, fsdp1 = probe("fsdp2", 2, dtype="bf16"), probe("fsdp1", 2)
+    train(fsdp2, [0])
+    train(fsdp1, [0])
+    state, flat = fsdp2.model._get_fsdp_state(), fsdp1.model._handle.flat_param
+    fsdp2.model.unshard(async_op=True)
+    scheduled = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.ConstantLR(scheduled)
+    scheduler.optimizer.step()
+    return {
+        "torch": torch,
+        "world": dist.group.WORLD,
+        "gloo": dist.group.WORLD._get_backend(torch.device("cpu")),
+        "module": nn.Linear(1, 1),
+        "DDP": nn.parallel.DistributedDataParallel,
+        "scheduled optimizer": scheduled,
+        "clip_grad": nn.utils.clip_grad,
+        "GradScaler": torch.amp.GradScaler,
+        "ShardedGradScaler": ShardedGradScaler,
+        "fsdp2 module": fsdp2.model,
+        "fsdp2 state": state,
+        "fsdp2 group": state._fsdp_param_group,
+        "fsdp2 parameter": state._fsdp_param_group.fsdp_params[0],
+        "fsdp1": fsdp1.model,
+        "fsdp1 flat": flat,
+        "fsdp1 info": flat._param_infos[0],
+        "fsdp1 shared info": flat._shared_param_infos[0],
+        "fsdp1 shard info": flat._shard_param_infos[0],
+    }
+
+
+def huggingface_objects(folder):
+    import accelerate
+    import transformers.trainer
+
+    from tests.huggingface import fresh, make_trainer
+
+    with fresh():
+        trainer = make_trainer(None, folder)
+        optimizer = trainer.accelerator.prepare(torch.optim.SGD(trainer.model.parameters()))
+        accelerator = types.SimpleNamespace(
+            **{
+                name: getattr(trainer.accelerator, name)
+                for name in NAMES["fsdp_lowrank/_huggingface.py"]["accelerator"]
+            }
+        )
+        trainer.args = types.SimpleNamespace(
+            should_save=trainer.args.should_save
+        )  # These read state that `fresh` ends.
+    return {
+        "accelerate.accelerator": accelerate.accelerator,
+        "accelerator": accelerator,
+        "accelerated optimizer": optimizer,
+        "transformers.trainer": transformers.trainer,
+        "trainer": trainer,
+    }
+
+
+def deepspeed_objects():
+    import deepspeed
+
+    from lowrank_tools.training.backends import Setup, prepare
+
+    stock, ours = prepare(Probe(), Setup("zero2", {"max_grad_norm": 1.0}, dense=True)), probe("zero3")
+    train(stock, [0])
+    stock.model.set_gradient_accumulation_boundary(False)
+    return {
+        "deepspeed": deepspeed,
+        "DeepSpeedEngine": deepspeed.DeepSpeedEngine,
+        "stock engine": stock.model,
+        "zero3 coordinator": ours.model.coordinator,
+        "zero3 parameter": ours.model.module.head.weight,
+    }
+
+
+def changed_names(folder):
+    objects, changed = torch_objects() | huggingface_objects(folder) | deepspeed_objects(), []
+    for owners in NAMES.values():
+        for owner, paths in owners.items():
+            for path, is_as_expected in paths.items():
+                try:
+                    assert is_as_expected(attrgetter(path)(objects[owner]))
+                except (AttributeError, AssertionError):
+                    changed.append(f"{owner}: {path}")
+    return changed
+
+
+def test_each_name_still_gives_what_we_rely_on(ranks, tmp_path):
+    assert ranks(4).run(changed_names, tmp_path)[0] == []
+
+
 def borrowed_names(path):
-    """Attributes that it reads or patches, methods that it overrides, and names that it gives as strings."""
-    tree = ast.parse(path.read_text())
-    own = {
-        node.attr
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
-    }
-    names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)} - own
-    names |= {
-        item.name
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ClassDef)
-        for item in node.body
-        if isinstance(item, ast.FunctionDef)
-    }
-    names |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    return {name for name in names - {"_lowrank"} if re.fullmatch(r"_[a-z]\w+|ds_[a-z_]+|(save|load)_\w+", name)}
+    """Attributes that it reads or writes, private methods that it overrides, and names that it gives as strings."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
+        if isinstance(node, ast.ClassDef) and node.bases:
+            names |= {item.name for item in node.body if isinstance(item, ast.FunctionDef) and item.name[0] == "_"}
+        if isinstance(node, ast.Call) and re.search(r"attr|around|replace", ast.unparse(node.func)):
+            names |= {arg.value for arg in node.args[1:2] if isinstance(arg, ast.Constant)}
+    return names
 
 
-@pytest.mark.parametrize("module", SOURCES)
-def test_upstream_still_has_each_private_name(module):
-    words = set()
-    for package, patterns in SOURCES[module].items():
-        folder = Path(importlib.util.find_spec(package).origin).parent
-        for path in (path for pattern in patterns for path in folder.glob(pattern)):
-            words |= set(re.findall(r"\w+", path.read_text(encoding="utf-8")))
-    names = borrowed_names(ROOT / module)
-    assert names and not names - words
+PUBLIC = (Tensor, nn, nn.Module, dist, dist.group, torch.amp, torch.optim, torch.optim.Optimizer, torch.cuda.Stream)
+PYTHON = (dict, str, types, types.FunctionType, types.CellType, inspect, inspect.Signature, inspect.BoundArguments)
+OURS = {
+    *("_module", "between_nodes", "flat", "sharded", "stats", "trained", "wanted", "check", "set_up_optimizer"),
+    *("before_step", "after_step", *dir(Patches), *dir(Stats())),
+}
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_no_name_goes_unwatched(module):
+    watched = {name for paths in NAMES[module].values() for path in paths for name in path.split(".")}
+    harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
+    harmless |= {"__version__", "partial", "save", "half", "optim", "amp", "current_stream"}
+    assert borrowed_names(ROOT / module) - watched - harmless - OURS == set()
 
 
 def test_every_private_module_is_watched():
-    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("*lowrank*/_[a-z]*.py")} == SOURCES.keys()
+    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("*lowrank*/**/_[a-z]*.py")} == NAMES.keys()

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,15 @@ from .network import INTERFACE, Network
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.harness.preload"])
 
+Gpus = Literal["own", "shared"] | None
+"""A GPU for each rank, over NCCL; or one for all, over Gloo, since NCCL refuses that."""
+
 
 class RankError(Exception):
     pass
 
 
-def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None, timeout: float) -> None:
+def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None, timeout: float, gpus: Gpus) -> None:
     if namespace:
         with open(namespace) as file:
             if ctypes.CDLL(None).setns(file.fileno(), 0):
@@ -38,9 +41,12 @@ def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None,
     os.environ.update(environment)
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
-    if gpus := environment["CUDA_VISIBLE_DEVICES"]:
+    if int(environment["WORLD_SIZE"]) > len(os.sched_getaffinity(0)):
+        # Gloo's threads spin on each other's locks. Where they must share cores, one that wakes should wait its turn.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if gpus:
         torch.cuda.set_device(int(environment["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if gpus else "gloo", timeout=timedelta(seconds=timeout))
+    dist.init_process_group("nccl" if gpus == "own" else "gloo", timeout=timedelta(seconds=timeout))
     while True:
         try:
             function, args = pipe.recv()
@@ -55,7 +61,7 @@ def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None,
 
 class Cluster:
     def __init__(
-        self, nodes: int, node_size: int = 1, network: Network | None = None, timeout: float = 120, gpus: bool = False
+        self, nodes: int, node_size: int = 1, network: Network | None = None, timeout: float = 120, gpus: Gpus = None
     ) -> None:
         """With a `network`, the nodes are machines on it. Without, all ranks share one machine."""
         self.size, self.network, self._pipes, self.processes = nodes * node_size, network, [], []
@@ -68,13 +74,15 @@ class Cluster:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.size))))
         shared |= {"CUDA_VISIBLE_DEVICES": visible if gpus else ""}
         for rank in range(self.size):
-            node, local = divmod(rank, node_size) if network else (0, rank)
+            node, local = divmod(rank, node_size) if network else (0, 0 if gpus == "shared" else rank)
             own = {
                 key: str(value)
                 for key, value in (shared | {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}).items()
             }
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(theirs, own, network and network.namespace(node), timeout))
+            process = _CONTEXT.Process(
+                target=_serve, args=(theirs, own, network and network.namespace(node), timeout, gpus)
+            )
             process.start()
             theirs.close()
             self._pipes.append(ours)

@@ -16,16 +16,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lowrank_core.comm import buckets, link
+from lowrank_core.comm import link
 from lowrank_core.comm.topology import Topology
-from lowrank_core.engine.engine import Engine
-from lowrank_core.layout import gradients
-from lowrank_core.layout.builder import whole_gradients
-from lowrank_core.layout.shard import Layout, NodeSpans, Shard
-from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
-from lowrank_core.settings import read_settings
-from lowrank_core.spans import Span, ceil_div, even_share
+from lowrank_core.spans import ceil_div
+
+from .one_rank import OneRank
 
 DEVICE = torch.device("meta")
 FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh", "scalar_tensor"}
@@ -52,23 +48,12 @@ class Counts:
         return cls(*(summary([getattr(step, each.name) for step in steps]) for each in fields(cls)))
 
 
-class StandInGroup:
-    def __init__(self, ranks: int, rank: int) -> None:
-        self.size, self.rank = lambda: ranks, lambda: rank
-
-
 class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts = Counts()
         self._headers: list[Tensor] = []
         self._reads = 0
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        kept, self.counts = self.counts, Counts()
-        yield
-        self.counts = kept
 
     def collective(self, incoming: Tensor, outgoing: Tensor, received: float) -> None:
         self.counts.kernels += 1
@@ -158,66 +143,23 @@ def _stand_in_collectives(counter: Counter) -> Iterator[None]:
         counter.counts.memory_bytes += 2 * sum(tensor.nbytes for tensor in outgoing.values())
         return {peer: torch.empty_like(tensor) for peer, tensor in outgoing.items()}
 
-    def mean_shares(*args: Any) -> list[Tensor]:
-        with counter.paused():  # Dense training reduces its gradients too.
-            return buckets.mean_shares(*args)
-
     stand_ins = {"all_gather_single": gather, "reduce_scatter_single": reduce, "all_to_all_single": all_to_all}
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(dist, create=True, get_backend_config=lambda group: "", **stand_ins))
         stack.enter_context(mock.patch.object(link, "swap", swap))
-        stack.enter_context(mock.patch.object(gradients, "mean_shares", mean_shares))
         yield
 
 
-def _spans(parameter: Parameter, backend: str, ranks: int) -> list[Span]:
-    if backend != "fsdp2":
-        return [even_share(parameter.numel, ranks, rank) for rank in range(ranks)]
-    width = parameter.numel // parameter.shape[0]
-    rows = [even_share(parameter.shape[0], ranks, rank) for rank in range(ranks)]
-    return [Span(span.start * width, span.stop * width) for span in rows]
-
-
-def one_ranks_layout(
-    parameters: Sequence[Parameter], backend: str, topology: Topology, device: torch.device
-) -> tuple[Layout, gradients.TakenGradients]:
-    """In bf16: "fsdp2" has fp32 shards and gets its gradients reduced; "zero" has bf16 shards and reduces them."""
-    dtype = torch.float32 if backend == "fsdp2" else torch.bfloat16
-    shards, node_spans = [], {}
-    for parameter in parameters:
-        spans = _spans(parameter, backend, topology.node_size)
-        node_spans[parameter.name] = NodeSpans(spans, spans)
-        span = spans[topology.local_rank]
-        weight = torch.zeros(span.length, dtype=dtype, device=device)
-        shards.append(Shard(parameter, weight, span, weight.detach, span))
-    source = gradients.TakenGradients()
-    if backend != "fsdp2":
-        source = whole_gradients(shards, {shard.name: dtype for shard in shards}, topology, device)
-    return Layout(shards, node_spans, source, topology, device, torch.bfloat16), source
-
-
-def stand_in_topology(nodes: int, node_size: int, local_rank: int = 0) -> Topology:
-    fast: Any = StandInGroup(node_size, local_rank) if node_size > 1 else None
-    slow: Any = StandInGroup(nodes, 0) if nodes > 1 else None
-    return Topology(fast, slow)
-
-
 def count_steps(
-    parameters: Sequence[Parameter], backend: str, topology: Topology, steps: int, **chosen: Any
+    parameters: Sequence[Parameter], backend: str, topology: Topology, steps: int, **settings: Any
 ) -> list[Counts]:
     """Of each step after the first two, which refresh every basis."""
-    settings, counter, counted = read_settings(chosen), Counter(), []
-    layout, source = one_ranks_layout(parameters, backend, topology, DEVICE)
-    group = {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps, "weight_decay": settings.weight_decay}
+    counter, counted = Counter(), []
     with _stand_in_collectives(counter):
-        plan = make_plan(parameters, settings, layout.gradient_dtype.itemsize)
-        engine = Engine(layout, plan, settings, {parameter.name: 0 for parameter in parameters})
+        rank = OneRank(parameters, backend, topology, DEVICE, **settings)
         for _ in range(2 + steps):
-            with counter:
-                for shard in reversed(layout.shards):
-                    length = shard.gradient_span.length if backend == "fsdp2" else shard.info.numel
-                    source.add(shard.name, shard.param.new_empty(length))
-                engine.commit([group], settings.max_grad_norm, None)
-            counted.append(counter.counts)
             counter.counts = Counts()
+            with counter:
+                rank.step(rank.new_gradients())
+            counted.append(counter.counts)
     return counted[2:]

@@ -18,6 +18,8 @@ from lowrank_tools.training.config_file import read_config, section, without_aut
 from .arguments import add_settings, at_least, not_negative, positive, share
 
 FORMAT_VERSION = 1
+TF32_PACE = 0.5
+"""Of tensor cores, against their pace in 16 bits."""
 WORTHWHILE = 1.1
 """A smaller speed-up than this is within the estimate's error."""
 
@@ -33,9 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens-per-device", type=count, default=16384, help="in one step")
     add("--dtype", choices=DTYPES, default="bf16", help="of weights and gradients")
     add("--device-tflops", type=positive, default=400, help="sustained in training")
-    add("--device-fp32-tflops", type=positive, default=40, help="sustained in fp32 matmuls")
+    add("--device-fp32-tflops", type=positive, default=40, help="sustained in matmuls without tensor cores")
     add("--device-memory", default="80GB", help="of one device")
     add("--device-memory-speed", default="2TB/s", help="sustained")
+    add("--node-link", default="300GB/s", help="what a device can receive from the others of its node")
+    add("--kernel-launch", default="0.01ms", help="the host's time for one kernel")
     add("--dense-overlap", type=share, default=DENSE_OVERLAP, help="the share of compute that hides AdamW's transfers")
     add("--steps", type=count, default=10000, help="of the run that is priced")
     add("--device-price", type=not_negative, help="of a device for an hour")
@@ -55,17 +59,24 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(result, indent=2) if args.json else _as_text(result, args))
 
 
-def predict(args: argparse.Namespace) -> dict[str, Any]:
-    hardware = Hardware(
-        args.nodes,
-        args.devices_per_node,
-        units.read_rate(args.link),
-        units.read_duration(args.round_trip),
-        args.device_tflops * 1e12,
-        args.device_fp32_tflops * 1e12,
-        units.read_rate(args.device_memory_speed),
-        units.read_size(args.device_memory),
+def read_hardware(args: argparse.Namespace) -> Hardware:
+    return Hardware(
+        nodes=args.nodes,
+        node_size=args.devices_per_node,
+        link=units.read_rate(args.link),
+        round_trip=units.read_duration(args.round_trip),
+        flops=args.device_tflops * 1e12,
+        tensor_flops=args.device_tflops * 1e12 * TF32_PACE,
+        plain_flops=args.device_fp32_tflops * 1e12,
+        memory_speed=units.read_rate(args.device_memory_speed),
+        memory=units.read_size(args.device_memory),
+        node_link=units.read_rate(args.node_link),
+        kernel_seconds=units.read_duration(args.kernel_launch),
     )
+
+
+def predict(args: argparse.Namespace) -> dict[str, Any]:
+    hardware = read_hardware(args)
     config = read_config(args.config) if args.config else {}
     theirs = section(section(config, "optimizer"), "params")
     if str(section(config, "optimizer").get("type")).lower() != "lowrankadam":

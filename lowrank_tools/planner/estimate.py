@@ -5,17 +5,19 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from lowrank_core.comm.link import sent_per_byte
+from lowrank_core.comm.link import hops, sent_per_byte
+from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
 from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.parcels import cut, make_batches, parcel_count
 from lowrank_core.planning.schedule import PEAK
 from lowrank_core.settings import read_settings
 
 from .shapes import ModelShape
+from .step_cost import StepCost, step_cost
 
 SHARDED = ("zero3", "fsdp2", "fsdp1")
-MEMORY_PASSES = 12
-"""How often lowrank's step reads or writes an fp32 number for each weight. Fused AdamW's does so 7 times."""
+ADAMW_PASSES = 7
+"""How often fused AdamW reads or writes an fp32 number for each weight."""
 BACKWARD = 2 / 3
 """Its share of a pass."""
 DENSE_OVERLAP = 0.5
@@ -28,16 +30,6 @@ def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> 
 @functools.cache
 def _plan_for(shape: ModelShape, settings: str, element_size: int) -> Plan:
     return make_plan(shape.parameters, read_settings(json.loads(settings)), element_size)
-
-
-def step_operations(plan: Plan, node_size: int) -> float:
-    """Of one rank's matmuls. Projecting, the residual, lifting and refreshing are shared out; evening out is not."""
-    total = 0.0
-    for matrix in plan.matrices.values():
-        thin = (matrix.rows + matrix.columns) * matrix.rank**2
-        total += (6 * matrix.rows * matrix.columns * matrix.rank + 7 * thin / matrix.refresh_every) / node_size
-        total += 2 * thin
-    return total
 
 
 @dataclass(frozen=True)
@@ -79,10 +71,23 @@ class Hardware:
     round_trip: float
     flops: float
     """Sustained by one device in the forward and backward pass."""
-    step_flops: float
-    """The same for fp32 matmuls."""
+    tensor_flops: float
+    """The same for fp32 matmuls on tensor cores."""
+    plain_flops: float
+    """The same for fp32 without them, and for fp64."""
     memory_speed: float
     memory: float
+    node_link: float
+    """Bytes a second that a device can receive from the others of its node."""
+    kernel_seconds: float
+    """That a launch takes of the host."""
+
+    def step_seconds(self, cost: StepCost, tensor_cores: bool = True) -> float:
+        """As if nothing overlapped: not the host with the device, nor projecting with the backward pass."""
+        launches = (cost.kernels + cost.node_collectives) * self.kernel_seconds
+        matmuls = cost.matmul_operations / (self.tensor_flops if tensor_cores else self.plain_flops)
+        transfers = cost.memory_bytes / self.memory_speed + cost.node_bytes / self.node_link
+        return launches + matmuls + cost.fp64_operations / self.plain_flops + transfers
 
     @property
     def goodput(self) -> float:
@@ -143,21 +148,21 @@ class Workload:
         if sent.gathers:
             memory -= self.shape.numel * (self.element_size + 4 * (self.element_size < 4)) * (1 - 1 / hardware.nodes)
 
-        traffic = 4 * MEMORY_PASSES * self.shape.numel / hardware.node_size
-        step = step_operations(plan, hardware.node_size) / hardware.step_flops + traffic / hardware.memory_speed
-        hops = min(2, hardware.nodes - 1)
-        hidden = self._hidden(plan, sent.cores / hardware.goodput / max(1, hops))
-        waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops / 2
+        rounded_weights = self.element_size < 4 and backend.startswith("zero")
+        cost = step_cost(self.shape.parameters, plan, hardware.node_size, rounded_weights)
+        step = hardware.step_seconds(cost, tensor_cores=plan.bits <= MOST_ROUNDED_BITS)
+        hidden = self._hidden(plan, sent.cores / hardware.goodput)
+        waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops(hardware.nodes) / 2
         return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
 
-    def _hidden(self, plan: Plan, first_hop: float) -> float:
-        """The seconds of the first hop that pass before backward is over. Parcels queue for the link."""
+    def _hidden(self, plan: Plan, transfer: float) -> float:
+        """The seconds of the transfer that pass before backward is over. Parcels queue for the link."""
         backward, free_at, hidden = BACKWARD * self.pass_seconds, 0.0, 0.0
         batches = make_batches(self.shape.parameters, plan, {})
         for parcel in cut(self.shape.parameters, batches, parcel_count(plan)):
             size = sum(plan.matrices[matrix.name].average_bytes for i in parcel.batches for matrix in batches[i])
             start = max(free_at, parcel.ready * backward)
-            free_at = min(backward, start + first_hop * size / plan.average_bytes)
+            free_at = min(backward, start + transfer * size / plan.average_bytes)
             hidden += free_at - start
         return hidden
 
@@ -167,6 +172,6 @@ class Workload:
         shards = hardware.node_size * (hardware.nodes if across_nodes else 1)
         sent = self.shape.numel * self.element_size * sent_per_byte(hardware.nodes) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + 8 * self.shape.numel / shards + self._working_memory()
-        step, transfer = 4 * 7 * self.shape.numel / shards / hardware.memory_speed, sent / hardware.goodput
+        step, transfer = 4 * ADAMW_PASSES * self.shape.numel / shards / hardware.memory_speed, sent / hardware.goodput
         waiting = max(0, transfer - overlap * self.pass_seconds) + hardware.round_trip * min(2, hardware.nodes - 1)
         return Estimate(sent, sent, memory, self.pass_seconds + step, waiting)

@@ -20,7 +20,14 @@ from lowrank_core import LowRankError
 from lowrank_tools.training import models
 from tests.huggingface import CONFIG, DATA, bare, fresh, llama, make_trainer, route
 
-ROUTES = ["zero2", "zero3", "fsdp2", "fsdp1", "ddp"]
+WRAPPERS = {
+    "zero2": deepspeed.DeepSpeedEngine,
+    "zero3": deepspeed.DeepSpeedEngine,
+    "fsdp2": FSDPModule,
+    "fsdp1": FullyShardedDataParallel,
+    "ddp": torch.nn.parallel.DistributedDataParallel,
+}
+ROUTES = list(WRAPPERS)
 
 
 def train_and_resume(name, folder):
@@ -34,9 +41,8 @@ def train_and_resume(name, folder):
             trainer.train(resume)
             trainer.save_model(folder / "model")
             assert bare(trainer).stats.steps == 6 and bare(trainer)._engine.matrices
-            assert isinstance(
-                trainer.model_wrapped, {"fsdp2": FSDPModule, "fsdp1": FullyShardedDataParallel}.get(name, object)
-            )
+            assert isinstance(trainer.model_wrapped, WRAPPERS[name])
+            assert hasattr(trainer.model.lm_head.weight, "ds_tensor") == (name == "zero3")
             logs.append(
                 (trainer.state.log_history, trainer.evaluate()["eval_loss"], bare(trainer).engine.expected_clip)
             )
@@ -86,6 +92,7 @@ def bytes_in_steps_5_to_16():
 
 
 @pytest.mark.parametrize(("name", "node_size"), [("zero2", 1), ("fsdp2", 2)])
+@pytest.mark.slow
 def test_trainer_sends_what_lowrank_train_does(machines, tmp_path, name, node_size):
     from benchmarks.traffic import measure
     from lowrank_tools.training.backends import Setup
@@ -204,6 +211,7 @@ def fine_tune(name, kind, folder):
         ("lora", "default.weight", None, "lora_A.default.weight"),
     ],
 )
+@pytest.mark.slow
 def test_fine_tunes_each_kind_of_model(ranks, tmp_path, name, kind, matrix, embedding, left_dense):
     losses, compressed, dense = ranks(2).run(fine_tune, name, kind, tmp_path)[0]
     assert losses[-1] < losses[0]
@@ -252,6 +260,7 @@ def without_trainer(config, folder):
         return engine.optimizer.stats, [loss.item() for loss in losses]
 
 
+@pytest.mark.slow
 def test_real_configs_train_with_only_their_optimizer_changed(ranks, tmp_path, shared):
     paths = sorted((shared / "deepspeed-configs").glob("*.json"))
     assert paths

@@ -190,7 +190,10 @@ def play(kind, seed, any_drops):
 
 
 @pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
-@pytest.mark.parametrize(("kind", "seed"), [("ddp", 0), ("plain", 1), ("zero1", 2), ("zero2", 3)])
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [("ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("plain", 1), ("zero1", 2), ("zero2", 3)])],
+)
 def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed):
     for distance, paths in ranks(world).run(play, kind, seed + world, False):
         assert distance < TOLERANCE
@@ -199,6 +202,7 @@ def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(
 
 @pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
 @pytest.mark.parametrize(("kind", "seed"), [("ddp", 4), ("zero1", 5)])
+@pytest.mark.slow
 def test_replicas_agree_whenever_any_rank_drops_its_gradients(ranks, world, kind, seed):
     ranks(world).run(play, kind, seed + world, True)
 

@@ -19,6 +19,7 @@ def traffic(cluster, backend, node_size=None, dense=False) -> Traffic:
 
 @pytest.mark.parametrize(("nodes", "node_size"), [(2, 1), (3, 1), (2, 2)])
 @pytest.mark.parametrize("backend", DISTINCT)
+@pytest.mark.slow
 def test_own_count_and_plan_agree_with_the_kernel(machines, backend, nodes, node_size):
     measured = traffic(machines(nodes, node_size), backend)
     planned = sent_bytes(describe_model(MODEL), {}, 4, nodes, node_size, backend)
@@ -36,6 +37,7 @@ def test_saving_against_the_stock_twin(machines, backend, node_size, stock_node_
 
 
 @pytest.mark.parametrize("backend", ["zero3", "fsdp2", "fsdp1"])
+@pytest.mark.slow
 def test_flat_sharding_sends_little_more_than_its_gathers(machines, backend):
     measured = traffic(machines(2, 1), backend)
     assert measured.gathers < measured.kernel < 1.1 * measured.gathers

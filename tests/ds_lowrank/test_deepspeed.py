@@ -218,6 +218,19 @@ def test_stage_3_options_follow_the_reference(ranks, zero):
     assert ranks(4).run(distance_from_reference, Setup("zero3", config={"zero_optimization": zero}))[0] < TOLERANCE
 
 
+def waits_of_the_gather_stream(folder):
+    trainee, stream = probe("zero3"), mock.Mock()
+    trainee.model.coordinator._DeepSpeedZeRoOffload__allgather_stream = stream
+    train(trainee, range(2))
+    trainee.save(folder, {})
+    trainee.load(folder)
+    return stream.wait_stream.call_count
+
+
+def test_stage_3_gathers_only_after_a_step_or_a_load_has_written_the_weights(ranks, tmp_path):
+    assert ranks(2).run(waits_of_the_gather_stream, tmp_path / "save") == [3, 3]
+
+
 def rates():
     scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 4, "warmup_type": "linear"}}
     engine, seen = initialize(NAMED | {"scheduler": scheduler, "gradient_accumulation_steps": 2}), []

@@ -77,6 +77,7 @@ def fsdp1(strategy, original, own_hook):
 
 @pytest.mark.parametrize("original", [True, False])
 @pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"])
+@pytest.mark.slow
 def test_fsdp1_strategies(ranks, strategy, original):
     hybrid = strategy == "HYBRID_SHARD"
     assert max(ranks(4 if hybrid else 3).run(fsdp1, strategy, original, original and not hybrid)) < 1e-4
@@ -116,6 +117,7 @@ def fsdp2(variant, hybrid):
 
 @pytest.mark.parametrize("hybrid", [False, True], ids=["flat", "hybrid"])
 @pytest.mark.parametrize("variant", ["plain", "kept", "meta", "compiled", "offload"])
+@pytest.mark.slow
 def test_fsdp2_variants(ranks, variant, hybrid):
     assert max(ranks(4 if hybrid else 3).run(fsdp2, variant, hybrid)) < 1e-4
 
@@ -125,6 +127,7 @@ def large_vocabulary(backend):
 
 
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+@pytest.mark.slow
 def test_a_128k_vocabulary(ranks, backend):
     assert ranks(4).run(large_vocabulary, backend)[0] < TOLERANCE
 

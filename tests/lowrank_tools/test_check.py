@@ -1,9 +1,15 @@
 import json
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from unittest import mock
 
-from lowrank_core.method import lift as method
+import pytest
+import torch
+import torch.distributed as dist
+
+from lowrank_core.comm import codec
+from lowrank_core.layout import gradients
+from lowrank_core.method import lift
 from lowrank_tools.cli import main
 from lowrank_tools.training.backends import BACKENDS
 
@@ -14,6 +20,7 @@ def check(*flags):
     return status, printed.getvalue()
 
 
+@pytest.mark.slow
 def test_verifies_every_back_end_and_measures_both_links(machines):
     status, printed = machines(2, 2).run(check)[0]
     result = json.loads(printed.splitlines()[-1])
@@ -21,14 +28,41 @@ def test_verifies_every_back_end_and_measures_both_links(machines):
     assert result["links"].keys() == {"inside a node", "between nodes"}
 
 
-def check_with_a_faulty_lift():
-    def lift(rows, left, right, step_size, decay, stock=method.lift):
-        stock(rows, left, right, 1.02 * step_size, decay)
-
-    with mock.patch.object(method, "lift", lift):
-        return check("--backend", "fsdp2")
+def two_percent_off(rows, left, right, step_size, decay, stock=lift.lift):
+    stock(rows, left, right, 1.02 * step_size, decay)
 
 
-def test_notices_a_device_that_is_two_percent_off(ranks):
-    (status, printed), (other, _) = ranks(2).run(check_with_a_faulty_lift)
-    assert status == other == 1 and "DOES NOT FOLLOW" in printed
+def one_bit_off(rows, left, right, step_size, decay, stock=lift.lift):
+    stock(rows, left, right, step_size, decay)
+    rows.mul_(1 + 2**-22)
+
+
+def loses_bf16_micro_batches(sums, name, gradient, stock=gradients._accumulate):
+    if name not in sums or gradient.dtype != torch.bfloat16:
+        stock(sums, name, gradient)
+
+
+def misreads_four_bits(data, bits, dtype, stock=codec.decode):
+    return stock(data, bits, dtype) * (0.5 if bits == 4 else 1)
+
+
+def check_with_a_fault_on_the_last_rank(module, name, fault, backend):
+    with mock.patch(f"{module}.{name}", fault) if dist.get_rank() == dist.get_world_size() - 1 else nullcontext():
+        return check("--backend", backend)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "verdict"),
+    [
+        (lift, "lift", two_percent_off, "DOES NOT FOLLOW"),
+        (lift, "lift", one_bit_off, "replicas DIFFER"),
+        (gradients, "_accumulate", loses_bf16_micro_batches, "LOSES"),
+        (codec, "decode", misreads_four_bits, "replicas DIFFER"),
+    ],
+    ids=["2% off", "one bit off", "bf16 accumulation", "the rounded wire"],
+)
+def test_notices_a_fault_of_one_rank(ranks, module, name, fault, verdict):
+    (status, printed), (other, _) = ranks(2).run(
+        check_with_a_fault_on_the_last_rank, module.__name__, name, fault, "zero2"
+    )
+    assert status == other == 1 and verdict in printed

@@ -54,10 +54,9 @@ def test_what_hides_behind_compute(plan):
     hiding, blocking, relayed = plan(*flags), plan(*flags, "--dense-overlap", 0), plan(*flags, "--nodes", 3)
     assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.1955e9, rel=1e-4)
     assert hiding["dense"]["waiting_seconds"] < blocking["dense"]["waiting_seconds"] - 0.5
-    # Three parcels of four are hidden, but only their first hop.
-    for result, exposed in ((hiding, 1 / 4), (relayed, 5 / 8)):
+    for result in (hiding, relayed):  # Three parcels of four are hidden, with all their hops.
         ours = result["lowrank"]
-        assert ours["waiting_seconds"] == pytest.approx(exposed * ours["bytes_a_step"] / 1.1955e9, rel=0.15)
+        assert ours["waiting_seconds"] == pytest.approx(1 / 4 * ours["bytes_a_step"] / 1.1955e9, rel=0.15)
     with pytest.raises(SystemExit):
         plan(*flags, "--dense-overlap", 50)
 

@@ -7,6 +7,7 @@ import time
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -17,10 +18,12 @@ from benchmarks.faults import kill_repeatedly, wait_for_step
 from benchmarks.harness.cluster import Cluster
 from lowrank_tools.cli import main
 from lowrank_tools.report.metrics import read_metrics
+from lowrank_tools.training import models
 from lowrank_tools.training.backends import BACKENDS
 from lowrank_tools.training.launch import free_port
 
 ROOT = Path(__file__).parents[2]
+META = torch.device("meta")
 
 
 @pytest.fixture
@@ -52,6 +55,7 @@ def test_every_back_end_and_an_uneven_batch_give_one_result_that_transformers_op
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_ready_config_trains(ranks, command, tmp_path, config):
     assert ranks(2).run(main, command("--config", config, "--log-every", 4)) == [0, 0]
     metrics = read_metrics(tmp_path / "run")
@@ -127,6 +131,18 @@ def test_nothing_that_the_run_did_not_write_is_deleted(ranks, command, tmp_path)
     assert not (run / "model-kept-3").exists() and not (run / "checkpoints/step-00000002").exists()
 
 
+@pytest.mark.parametrize(("free_bytes", "place"), [(80e9, "meta"), (1e5, "cpu")])
+def test_a_model_is_built_on_its_device_if_it_fits(free_bytes, place, tmp_path):
+    config = models.model_config("micro")
+    models.build_fresh(config, torch.device("cpu")).bfloat16().save_pretrained(tmp_path)
+    with mock.patch.object(torch, "get_device_module") as device_module:
+        device_module().mem_get_info.return_value = free_bytes, 80e9
+        built = [models.build_fresh(config, META), models.load_pretrained(str(tmp_path), config, META)]
+    assert {(param.device.type, param.dtype) for model in built for param in model.parameters()} == {
+        (place, torch.float32)
+    }
+
+
 def final_weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
@@ -143,12 +159,14 @@ def test_sigterm_on_one_rank_saves_and_the_run_resumes_exactly(ranks, command, t
     assert [row["step"] for row in read_metrics(tmp_path / "run").rows] == list(range(1, 61))
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_only_the_steps_since_the_last_save(text, tmp_path):
     outcome = kill_repeatedly(text, tmp_path, kills=4)
     assert outcome["lost beyond the last save"] == 0 and outcome["same as an unbroken run"]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "silent"])
+@pytest.mark.slow
 def test_a_lost_peer_ends_the_others_with_a_message(command, tmp_path, fate):
     with Cluster(2, timeout=8) as cluster:
         cluster.start(complaint, command("--steps", 10**6, "--backend", "ddp"))
@@ -168,6 +186,7 @@ def torchrun(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_elastic_torchrun_carries_on_with_fewer_workers_and_with_more(command, tmp_path):
     flags = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     job = ["-m", "lowrank_tools", *command("--backend", "ddp", "--steps", 10**6, "--save-every", 5, "--log-every", 1)]

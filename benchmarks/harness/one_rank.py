@@ -1,0 +1,70 @@
+"""One rank of a cluster by itself: the real engine on its shards, with groups that only know their size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowrank_core.comm.topology import Topology
+from lowrank_core.engine.engine import Engine
+from lowrank_core.layout.gradients import TakenGradients
+from lowrank_core.layout.shard import Layout, NodeSpans, Shard
+from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.selection import Parameter
+from lowrank_core.settings import read_settings
+from lowrank_core.spans import Span, even_share
+
+
+class StandInGroup:
+    def __init__(self, ranks: int, rank: int) -> None:
+        self.size, self.rank = lambda: ranks, lambda: rank
+
+
+def stand_in_topology(nodes: int, node_size: int) -> Topology:
+    """For the second rank of a node, which owns an embedding of a Llama besides its part of the other matrices."""
+    fast: Any = StandInGroup(node_size, 1) if node_size > 1 else None
+    slow: Any = StandInGroup(nodes, 0) if nodes > 1 else None
+    return Topology(fast, slow)
+
+
+class OneRank:
+    """Of a model that computes in bf16. Its shards are fp32 for "fsdp2", and bf16 for "zero".
+
+    It is given its shares of the gradients: dense training reduces those too, and gathers the weights.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Parameter], backend: str, topology: Topology, device: torch.device, **chosen: Any
+    ) -> None:
+        shards, node_spans = [], {}
+        dtype = torch.float32 if backend == "fsdp2" else torch.bfloat16
+        for parameter in parameters:
+            spans = _spans(parameter, backend, topology.node_size)
+            node_spans[parameter.name] = NodeSpans(spans, spans)
+            span = spans[topology.local_rank]
+            weight = torch.zeros(span.length, dtype=dtype, device=device)
+            shards.append(Shard(parameter, weight, span, weight.detach, span))
+        self._gradients, settings = TakenGradients(), read_settings(chosen)
+        layout = Layout(shards, node_spans, self._gradients, topology, device, torch.bfloat16)
+        plan = make_plan(parameters, settings, layout.gradient_dtype.itemsize)
+        self.engine = Engine(layout, plan, settings, dict.fromkeys(node_spans, 0))
+
+    def new_gradients(self) -> dict[str, Tensor]:
+        return {shard.name: torch.empty_like(shard.param) for shard in self.engine.layout.shards}
+
+    def step(self, gradients: dict[str, Tensor]) -> None:
+        """Uses up `gradients`, from the last to the first."""
+        while gradients:
+            self._gradients.add(*gradients.popitem())
+        settings = self.engine.settings
+        self.engine.commit([{key: getattr(settings, key) for key in GROUP_SETTINGS}], settings.max_grad_norm, None)
+
+
+def _spans(parameter: Parameter, backend: str, ranks: int) -> list[Span]:
+    if backend != "fsdp2":
+        return [even_share(parameter.numel, ranks, rank) for rank in range(ranks)]
+    width = parameter.numel // parameter.shape[0]
+    rows = [even_share(parameter.shape[0], ranks, rank) for rank in range(ranks)]
+    return [Span(span.start * width, span.stop * width) for span in rows]

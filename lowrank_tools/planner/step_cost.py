@@ -1,0 +1,74 @@
+"""What lowrank's step asks of one accelerator, by arithmetic.
+
+The rates are those that `python -m benchmarks.step_counts` counts on the engine, and a test holds them to it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lowrank_core.planning.budget import Plan
+from lowrank_core.planning.parcels import make_batches
+from lowrank_core.planning.selection import Parameter
+
+
+class Rates(NamedTuple):
+    """Bytes for each element."""
+
+    weight: float = 0
+    """Of this rank's share of the matrices."""
+    right_basis: float = 0
+    """Every rank needs all of these."""
+    owned_basis: float = 0
+    """Of the bases, left and right, of the matrices that this rank owns."""
+    sketch: float = 0
+    """Of the owned bases again, in the steps that refresh them."""
+
+
+MEMORY = Rates(weight=45, right_basis=18, owned_basis=28, sketch=270)
+MEMORY_FOR_SHARING = Rates(right_basis=22, owned_basis=41)
+MEMORY_FOR_ROUNDING = Rates(weight=22)
+RECEIVED_IN_NODE = Rates(right_basis=10, owned_basis=12)
+KERNELS_A_BATCH, KERNELS_A_MATRIX, KERNELS_FOR_ROUNDING, KERNELS_FOR_SHARING = 145, 2.3, 3, 15
+COLLECTIVES_A_BATCH, OTHER_COLLECTIVES = 7.4, 4
+THIN_OPERATIONS, FP64_OPERATIONS = 4.6, 3
+"""For each element of an owned basis, and of a sketch, times the rank."""
+
+
+class StepCost(NamedTuple):
+    kernels: float
+    node_collectives: float
+    memory_bytes: float
+    node_bytes: float
+    matmul_operations: float
+    fp64_operations: float
+
+
+def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
+    """The mean over steps. `rounded_weights` is for 16-bit shards with fp32 master weights, as ZeRO has them."""
+    weights = right_bases = owned_bases = sketches = matmuls = fp64 = 0.0
+    for matrix in plan.matrices.values():
+        share = matrix.rows * matrix.columns / node_size
+        bases = (matrix.rows + matrix.columns) * matrix.rank / node_size
+        weights += share
+        right_bases += matrix.columns * matrix.rank
+        owned_bases += bases
+        sketches += bases / matrix.refresh_every
+        # Projecting, the residual and the lift; and a sketch projects the residual too.
+        products = 3 + 2 / matrix.refresh_every
+        matmuls += (2 * products * share + THIN_OPERATIONS * bases) * matrix.rank
+        fp64 += FP64_OPERATIONS * bases / matrix.refresh_every * matrix.rank
+
+    def total(rates: Rates) -> float:
+        return sum(rate * count for rate, count in zip(rates, (weights, right_bases, owned_bases, sketches)))
+
+    batches, shares = len(make_batches(parameters, plan, {})), node_size > 1
+    kernels = batches * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
+    kernels += len(plan.matrices) * (KERNELS_A_MATRIX + rounded_weights * KERNELS_FOR_ROUNDING)
+    return StepCost(
+        kernels=kernels,
+        node_collectives=shares * (COLLECTIVES_A_BATCH * batches + OTHER_COLLECTIVES),
+        memory_bytes=total(MEMORY) + shares * total(MEMORY_FOR_SHARING) + rounded_weights * total(MEMORY_FOR_ROUNDING),
+        node_bytes=total(RECEIVED_IN_NODE) * (1 - 1 / node_size),
+        matmul_operations=matmuls,
+        fp64_operations=fp64,
+    )

@@ -1,0 +1,41 @@
+"""What a step asks of an accelerator, counted on meta tensors."""
+
+from statistics import fmean
+
+import pytest
+import torch
+
+from benchmarks.harness.counting import Counter, Counts
+from benchmarks.step_counts import count
+from lowrank_core.planning.budget import make_plan
+from lowrank_core.settings import read_settings
+from lowrank_tools.planner.shapes import describe_model
+from lowrank_tools.planner.step_cost import step_cost
+
+
+def test_the_counter_counts_what_a_device_would_do():
+    matrix, row = torch.empty(10, 20, device="meta"), torch.empty(20, dtype=torch.bfloat16, device="meta")
+    with Counter() as counter:
+        matrix.T.mT.mul_(row.expand(10, 20))
+        (matrix @ matrix.T).cpu()
+    assert (counter.counts.kernels, counter.counts.host_waits, counter.counts.tensor_core_operations) == (2, 1, 4000)
+    assert counter.counts.memory_bytes == (800 + 40 + 800) + (800 + 800 + 400)
+
+
+@pytest.mark.parametrize(
+    ("backend", "memory_bytes"), [("fsdp2", 90e9), pytest.param("zero", 108e9, marks=pytest.mark.slow)]
+)
+def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
+    steps = count("7b", backend)
+    most = Counts.over(steps, max)
+    assert most.kernels <= 4000 and most.node_collectives <= 120 and most.host_waits == 1
+    assert Counts.over(steps, fmean).memory_bytes <= memory_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "backend", "node_size"), [("1b", "zero", 4), ("1b", "fsdp2", 1), ("7b", "fsdp2", 4)])
+def test_the_planner_has_the_counts_of_layouts_that_it_was_not_fitted_to(model, backend, node_size):
+    counted, parameters = Counts.over(count(model, backend, 3, node_size), fmean), describe_model(model).parameters
+    planned = step_cost(parameters, make_plan(parameters, read_settings({}), 2), node_size, backend == "zero")
+    expected = vars(counted) | {"matmul_operations": counted.tensor_core_operations}
+    assert planned._asdict() == pytest.approx({name: expected[name] for name in planned._fields}, rel=0.2)
