@@ -109,11 +109,22 @@ def _flat_layout(
     return layout
 
 
+class _PrintableNorm(DTensor):
+    """Scripts print the norm with a format such as `.3f`, which only a plain tensor would take."""
+
+    __slots__ = ()
+
+    def __format__(self, specification: str) -> str:
+        return format(self.to_local(), specification)
+
+
 def as_stock_norm(norm: Tensor, param: Tensor) -> Tensor:
     """Stock `clip_grad_norm_` gives a DTensor for parameters that are."""
     if not isinstance(param, DTensor):
         return norm
-    return DTensor.from_local(norm, param.device_mesh, [Replicate()] * param.device_mesh.ndim, run_check=False)
+    replicated = DTensor.from_local(norm, param.device_mesh, [Replicate()] * param.device_mesh.ndim, run_check=False)
+    replicated.__class__ = _PrintableNorm
+    return replicated
 
 
 def _span(param: Any) -> Span:

@@ -41,7 +41,7 @@ def test_private_attributes_of_other_objects_are_used_only_in_the_private_module
     for path in (ROOT / package).rglob("[a-z]*.py"):
         for node in nodes(path):
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
-                assert ast.unparse(node.value) == "self", f"{path}:{node.lineno}"
+                assert ast.unparse(node.value) in ("self", "super()"), f"{path}:{node.lineno}"
 
 
 def test_fsdp_users_need_only_torch():

@@ -284,7 +284,7 @@ OURS = {
 def test_no_name_goes_unwatched(module):
     watched = {name for paths in NAMES[module].values() for path in paths for name in path.split(".")}
     harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
-    harmless |= {"__version__", "partial", "save", "half", "optim", "amp", "current_stream"}
+    harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS == set()
 
 

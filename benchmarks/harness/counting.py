@@ -4,24 +4,21 @@ A kernel is an operator that computes or copies. Its memory traffic is the bytes
 with no credit for caches.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lowrank_core.comm import link
 from lowrank_core.comm.topology import Topology
+from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import ceil_div
 
-from .one_rank import OneRank
+from .one_rank import OneRank, stand_in_collectives
 
 DEVICE = torch.device("meta")
 FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh", "scalar_tensor"}
@@ -126,8 +123,7 @@ def _kernels(name: str, read: list[Tensor], written: list[Tensor]) -> int:
     return max(ceil_div(len(written), TENSORS_A_KERNEL), ceil_div(sum(map(Tensor.numel, written)), ELEMENTS_A_KERNEL))
 
 
-@contextmanager
-def _stand_in_collectives(counter: Counter) -> Iterator[None]:
+def _counting_collectives(counter: Counter) -> Patches:
     def gather(whole: Tensor, part: Tensor, group: Any) -> None:
         counter.collective(whole, part, whole.nbytes - part.nbytes)
 
@@ -143,11 +139,7 @@ def _stand_in_collectives(counter: Counter) -> Iterator[None]:
         counter.counts.memory_bytes += 2 * sum(tensor.nbytes for tensor in outgoing.values())
         return {peer: torch.empty_like(tensor) for peer, tensor in outgoing.items()}
 
-    stand_ins = {"all_gather_single": gather, "reduce_scatter_single": reduce, "all_to_all_single": all_to_all}
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(dist, create=True, get_backend_config=lambda group: "", **stand_ins))
-        stack.enter_context(mock.patch.object(link, "swap", swap))
-        yield
+    return stand_in_collectives(gather, reduce, all_to_all, swap)
 
 
 def count_steps(
@@ -155,7 +147,7 @@ def count_steps(
 ) -> list[Counts]:
     """Of each step after the first two, which refresh every basis."""
     counter, counted = Counter(), []
-    with _stand_in_collectives(counter):
+    with _counting_collectives(counter):
         rank = OneRank(parameters, backend, topology, DEVICE, **settings)
         for _ in range(2 + steps):
             counter.counts = Counts()

@@ -7,17 +7,15 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lowrank_core.comm import link
 from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Parameter
 from lowrank_tools import units
 from lowrank_tools.planner.shapes import describe_model
 from lowrank_tools.training import models
 
-from .one_rank import OneRank, stand_in_topology
+from .one_rank import OneRank, stand_in_collectives, stand_in_topology
 
 TOKENS, SEQUENCE_LENGTH = 16384, 2048
 WARM_UP, CYCLE = 3, 6
@@ -114,10 +112,4 @@ def _loopback() -> Patches:
     def swap(outgoing: dict[int, Tensor], group: Any, tag: int) -> dict[int, Tensor]:
         return {peer: tensor.clone() for peer, tensor in outgoing.items()}
 
-    patches = Patches()
-    patches.replace(dist, "all_gather_single", gather)
-    patches.replace(dist, "reduce_scatter_single", reduce)
-    patches.replace(dist, "all_to_all_single", all_to_all)
-    patches.replace(dist, "get_backend_config", lambda group: "")
-    patches.replace(link, "swap", swap)
-    return patches
+    return stand_in_collectives(gather, reduce, all_to_all, swap)

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from lowrank_core.comm import link
 from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
 from lowrank_core.layout.gradients import TakenGradients
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
 from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.patches import Patches
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
@@ -27,6 +30,17 @@ def stand_in_topology(nodes: int, node_size: int) -> Topology:
     fast: Any = StandInGroup(node_size, 1) if node_size > 1 else None
     slow: Any = StandInGroup(nodes, 0) if nodes > 1 else None
     return Topology(fast, slow)
+
+
+def stand_in_collectives(gather: Any, reduce: Any, all_to_all: Any, swap: Any) -> Patches:
+    """These take the place of NCCL's collectives in the node, and of the link's transfers."""
+    patches = Patches()
+    patches.replace(dist, "all_gather_single", gather)
+    patches.replace(dist, "reduce_scatter_single", reduce)
+    patches.replace(dist, "all_to_all_single", all_to_all)
+    patches.replace(dist, "get_backend_config", lambda group: "cuda:nccl")
+    patches.replace(link, "swap", swap)
+    return patches
 
 
 class OneRank:

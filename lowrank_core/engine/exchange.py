@@ -75,8 +75,8 @@ class Exchange:
         if self._request.with_captured:
             figures.append(message.read(CAPTURED)[0][0].double())
         vote, by_rank = self._read_replies(figures)
-        # Rounded to fp32, so that devices that add in another order still agree.
-        norm = torch.tensor(math.hypot(*(row[0] for row in by_rank)), dtype=parts.workspace.dtype).item()
+        # Rounded, so that devices that add in another order still agree.
+        norm = float(f"{math.hypot(*(row[0] for row in by_rank)):.7g}")
         return Averages(vote, norm / self._request.factor, self._carriers, dense, by_rank[0][1:])
 
     def vote_only(self, vote: Vote) -> Vote:

@@ -62,13 +62,13 @@ def refresh(sketch: Tensor, basis: Tensor, exp_avg: Tensor, beta1: float) -> Ref
     """
     momentum = sketch.baddbmm_(basis, exp_avg, beta=1 - beta1, alpha=beta1)
     largest = torch.maximum(momentum.amax((1, 2), keepdim=True), -momentum.amin((1, 2), keepdim=True))
-    trace = largest.clamp_min_(SMALLEST_MOMENTUM).mul_(TRACE)
+    trace = largest.clamp_min(SMALLEST_MOMENTUM).mul_(TRACE)
     new_basis, triangle = cholesky_qr(momentum.addcmul_(basis, trace))
     overlap = new_basis.mT @ basis
     carried = overlap @ exp_avg
 
     # The triangle is the momentum in the new basis, so both cores follow from it with no further pass over the rows.
-    in_new_basis = torch.addcmul(triangle, overlap, trace, value=-1)
+    in_new_basis = torch.addcmul(triangle, overlap, trace, value=-1).mul_(largest > 0)
     in_old_basis = overlap.mT @ triangle
     in_old_basis.diagonal(dim1=1, dim2=2).sub_(trace[:, 0])
     core = in_new_basis.sub_(carried, alpha=beta1).div_(1 - beta1)

@@ -62,7 +62,7 @@ def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, round
         return sum(rate * count for rate, count in zip(rates, (weights, right_bases, owned_bases, sketches)))
 
     batches, shares = len(make_batches(parameters, plan, {})), node_size > 1
-    kernels = batches * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
+    kernels: float = batches * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
     kernels += len(plan.matrices) * (KERNELS_A_MATRIX + rounded_weights * KERNELS_FOR_ROUNDING)
     return StepCost(
         kernels=kernels,

@@ -110,6 +110,7 @@ def mean_losses(results):
     return torch.tensor([losses for losses, _ in results]).mean(0).tolist()
 
 
+@pytest.mark.slow
 def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_path):
     legs = [(2, "zero2", 1), (3, "zero3", 1), (1, "ddp", 1), (4, "fsdp2", 2), (3, "fsdp1", 1), (4, "zero1", 2)]
     straight, losses = mean_losses(ranks(1).run(leg, "ddp", 1, None, range(18), tmp_path / "straight")), []

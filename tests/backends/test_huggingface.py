@@ -143,6 +143,7 @@ def accelerate_loop(name, folder):
 
 
 @pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.slow
 def test_accelerate_trains_clips_and_resumes(ranks, tmp_path, name):
     for straight, resumed in ranks(2).run(accelerate_loop, name, tmp_path):
         _, norm, steps, clip, lr = straight

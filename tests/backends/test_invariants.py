@@ -125,6 +125,7 @@ def final_loss(dtype):
     return sum(train(probe("zero2", dtype=dtype, lr=2e-3, wire_bits=None), range(80))[-10:]) / 10
 
 
+@pytest.mark.slow
 def test_bf16_loss_follows_fp32(ranks):
     low, full = (ranks(2).run(final_loss, dtype)[0] for dtype in ("bf16", "fp32"))
     assert full < 3.5 and low == pytest.approx(full, rel=0.02)

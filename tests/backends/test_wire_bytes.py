@@ -31,6 +31,7 @@ def test_own_count_and_plan_agree_with_the_kernel(machines, backend, nodes, node
     ("backend", "node_size", "stock_node_size", "saving"),
     [("zero2", 1, None, 15), ("fsdp2", 2, None, 15), ("fsdp1", 2, None, 15), ("zero3", 2, 1, 30)],
 )
+@pytest.mark.slow
 def test_saving_against_the_stock_twin(machines, backend, node_size, stock_node_size, saving):
     cluster = machines(2, node_size)
     assert traffic(cluster, backend, stock_node_size, dense=True).kernel > saving * traffic(cluster, backend).kernel

@@ -201,6 +201,7 @@ def built_under_zero_init(node_size):
 
 
 @pytest.mark.parametrize(("world", "node_size"), [(3, 1), (4, 2)])
+@pytest.mark.slow
 def test_zero_init(ranks, world, node_size):
     sharded, plain = ranks(world).run(built_under_zero_init, node_size)[0]
     assert sharded == pytest.approx(plain, rel=1e-4)
@@ -214,6 +215,7 @@ def test_zero_init(ranks, world, node_size):
         {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}},
     ],
 )
+@pytest.mark.slow
 def test_stage_3_options_follow_the_reference(ranks, zero):
     assert ranks(4).run(distance_from_reference, Setup("zero3", config={"zero_optimization": zero}))[0] < TOLERANCE
 

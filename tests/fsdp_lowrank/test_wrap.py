@@ -142,6 +142,7 @@ def stock_clipping_and_scaling(backend, node_size):
         scaler.unscale_(optimizer)
         norm = model.clip_grad_norm_(0.1) if backend == "fsdp1" else clip_grad_norm_(model.parameters(), 0.1)
         assert isinstance(norm, DTensor) == (backend == "fsdp2") and f"{norm:.3f}" == f"{norm.item():.3f}"
+        assert backend != "fsdp2" or step < 0 or norm.full_tensor() == (2 * norm).item() / 2
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

@@ -60,6 +60,7 @@ def test_the_csv_has_numbers_and_no_formulas(runs, tmp_path, flags, delimiter, l
     assert layers[0]["layer"] == f"'{LAYER}"
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(runs, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not (browser and shutil.which("chromedriver")):

@@ -63,6 +63,7 @@ def test_every_ready_config_trains(ranks, command, tmp_path, config):
     assert metrics.facts["optimizer"] == ("adamw" if "adamw" in config.stem else "lowrank")
 
 
+@pytest.mark.slow
 def test_adamw_carries_on_from_lowranks_model_and_back(ranks, command, tmp_path):
     source, losses = "micro", []
     for index, optimizer in enumerate(["adamw", "lowrank", "adamw"]):
@@ -147,6 +148,7 @@ def final_weights(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_rank_saves_and_the_run_resumes_exactly(ranks, command, tmp_path):
     flags, cluster = ["--steps", 60, "--log-every", 1], ranks(2)
     cluster.run(main, command(*flags, output="straight"))
