@@ -23,6 +23,12 @@ def inside_ddp_forward() -> nn.Module | None:
     return DistributedDataParallel._get_active_ddp_module()
 
 
+def ddp_around_own_work(ddp: DistributedDataParallel, wrapper: Callable[..., Any], patches: Patches) -> None:
+    """What DDP does before and after its module's forward. Hooks would miss a direct call, and one that has begun."""
+    patches.around(ddp, "_pre_forward")(wrapper)
+    patches.around(ddp, "_post_forward")(wrapper)
+
+
 def forget_scheduler_wrapper(optimizer: Any) -> None:
     """An LR scheduler has wrapped `step` of the optimizer's former class, to see that it is called."""
     if vars(optimizer).pop("step", None):

@@ -1,5 +1,6 @@
 """Keeps `DistributedDataParallel` from communicating, while its `no_sync` keeps its meaning."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_size
 from lowrank_core.patches import Patches
+
+from . import _torch
 
 
 class SilentDDP:
@@ -23,27 +26,23 @@ class SilentDDP:
                 "The model already has a communication hook. Remove it: lowrank does the communication."
             ) from None
         self.ddp = ddp
-        self._scripts_choice = self._syncing = True
+        self._syncing = True
 
     def is_syncing(self) -> bool:
         """As for DDP, that is decided by the forward pass."""
         return self._syncing
 
     def patch(self, patches: Patches) -> None:
-        patches.keep(self.ddp.register_forward_pre_hook(self._before_forward))
-        patches.keep(self.ddp.register_forward_hook(self._after_forward, always_call=True))
+        _torch.ddp_around_own_work(self.ddp, self._as_under_no_sync, patches)
         patches.replace(self.ddp, "require_forward_param_sync", False)
         patches.replace(self.ddp, "join_hook", _refuse_join)
 
     @torch.compiler.disable
-    def _before_forward(self, ddp: Any, args: Any) -> None:
-        self._scripts_choice, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, False
+    def _as_under_no_sync(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._syncing = self._scripts_choice
-
-    @torch.compiler.disable
-    def _after_forward(self, ddp: Any, args: Any, output: Any) -> None:
-        ddp.require_backward_grad_sync = self._scripts_choice
+            self._syncing = self.ddp.require_backward_grad_sync
+        with self.ddp.no_sync():
+            return stock(*args, **kwargs)
 
 
 def _refuse_join(**options: Any) -> NoReturn:

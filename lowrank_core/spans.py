@@ -1,5 +1,6 @@
 """Ranges of a flattened tensor. Every back end's shards are such ranges, and may start or end inside a row."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -15,7 +16,8 @@ class Span(NamedTuple):
         return self.stop - self.start
 
     def of(self, flat: Tensor) -> Tensor:
-        return flat[self.start : self.stop]
+        is_all = self.start == 0 and self.stop == flat.shape[0]  # A view would cost the host a few microseconds.
+        return flat if is_all else flat[self.start : self.stop]
 
     @property
     def slice(self) -> slice:
@@ -46,6 +48,12 @@ def even_share(numel: int, parts: int, index: int) -> Span:
     """Part `index` of equal parts, as ZeRO-3 cuts them: the last may be short or empty."""
     step = ceil_div(numel, parts)
     return Span(min(index * step, numel), min((index + 1) * step, numel))
+
+
+def splits_evenly(spans: Sequence[Span], length: int) -> bool:
+    """Whether `spans` are equal parts of `length` elements, in order."""
+    each, rest = divmod(length, len(spans))
+    return not rest and all(span == (index * each, (index + 1) * each) for index, span in enumerate(spans))
 
 
 def pad_to(flat: Tensor, length: int) -> Tensor:

@@ -44,7 +44,11 @@ NAMES = {
         "module": {"_non_persistent_buffers_set": instance(set)},
     },
     "fsdp_lowrank/_torch.py": {
-        "DDP": {"_get_active_ddp_module": takes()},
+        "DDP": {
+            "_get_active_ddp_module": takes(),
+            "_pre_forward": takes("self", "inputs"),
+            "_post_forward": takes("self", "output"),
+        },
         "scheduled optimizer": {"step._wrapped_by_lr_sched": BOOL, "_opt_called": BOOL},
         "clip_grad": {
             "clip_grad_norm_.__wrapped__": takes("parameters", "max_norm", "norm_type"),

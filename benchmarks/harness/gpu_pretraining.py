@@ -37,7 +37,7 @@ def table(smoke: bool) -> list[dict[str, str]]:
                         "Rate": f"{rate:g}",
                         "Tokens": f"{last['tokens']:,}",
                         "Validation loss": f"{last['valid_loss']:.3f}",
-                        "Saving against bf16": f"{last['dense_bytes'] / last['bytes_sent']:.0f}×",
+                        "Saving": f"{last['dense_bytes'] / last['bytes_sent']:.0f}×",
                         "Time": units.duration(last["seconds"]),
                     }
                 )

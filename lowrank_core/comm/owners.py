@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowrank_core.spans import Span, ceil_div
+from lowrank_core.spans import Span, ceil_div, splits_evenly
 
 from .collectives import Group, all_gather, all_to_all, position, reduce_scatter, size
 
@@ -43,14 +43,7 @@ class Owners:
         ranks, me = self.group.size(), self.group.rank()
         shapes = [[(spans[k].length, *item.shape[2:]) for item, spans in zip(items, parts)] for k in range(ranks)]
         widths = [[torch.Size(shape).numel() for shape in shapes[k]] for k in range(ranks)]
-        rows = [item.unbind() for item in items]
-        pieces = [
-            row[index][spans[k].slice].reshape(-1)
-            for k in range(ranks)
-            for index in range(self.mine.length)
-            for row, spans in zip(rows, parts)
-        ]
-        outgoing = torch.cat(pieces) if pieces else items[0].new_empty(0)
+        outgoing = _by_receiver(items, parts) if self.mine.length else items[0].new_empty(0)
         sent = [self.mine.length * sum(widths[k]) for k in range(ranks)]
         received = [run.length * sum(widths[me]) for run in self._runs]
         arrived = all_to_all(outgoing, sent, received, self.group).view(self._count, sum(widths[me]))
@@ -82,3 +75,17 @@ class Owners:
         """Where this rank's items lie among its `_most` places."""
         me = position(self.group)
         return self._runs[me].within(self._places[me]).slice
+
+
+def _by_receiver(items: Sequence[Tensor], parts: Sequence[Sequence[Span]]) -> Tensor:
+    """Flat: for each rank, for each item, its part of each tensor."""
+    ranks = len(parts[0])
+    if all(splits_evenly(spans, item.shape[1]) for item, spans in zip(items, parts)):
+        return torch.cat([item.reshape(len(item), ranks, -1).transpose(0, 1) for item in items], 2).reshape(-1)
+    pieces = [
+        item[index, spans[rank].slice].reshape(-1)
+        for rank in range(ranks)
+        for index in range(len(items[0]))
+        for item, spans in zip(items, parts)
+    ]
+    return torch.cat(pieces)

@@ -58,11 +58,6 @@ class Blocks:
         """Whether this rank has all the rows of its window, of every matrix."""
         return self.window.length > 0 and all(span.rows(self.columns) == self.window for _, span in self.runs)
 
-    def split_evenly(self, rows: int) -> bool:
-        """Whether the ranks' windows are equal parts of all the rows."""
-        each, rest = divmod(rows, len(self.windows))
-        return not rest and all(window == Span(k * each, (k + 1) * each) for k, window in enumerate(self.windows))
-
     def __iter__(self) -> Iterator[Block]:
         return iter(self._blocks)
 

@@ -16,6 +16,7 @@ from lowrank_core.method.rules import BasisChange, Momentum, State
 from lowrank_core.planning.budget import MatrixPlan
 from lowrank_core.planning.schedule import Clock, Schedule
 from lowrank_core.settings import Settings
+from lowrank_core.spans import splits_evenly
 
 from .blocks import Block, Blocks
 from .node_state import NodeState
@@ -198,7 +199,7 @@ class Compressor(ABC):
         if side == RIGHT:
             return self._owners.sum(terms)
         rows, window = self._plan.rows, self._blocks.window
-        if self._blocks.split_evenly(rows):  # Each row then has a single term.
+        if splits_evenly(self._blocks.windows, rows):  # Each row then has a single term.
             return self._owners.collect(terms.flatten(1)).flatten(1).unflatten(1, (rows, terms.shape[2]))
         return self._owners.sum(F.pad(terms, (0, 0, window.start, rows - window.stop)))
 

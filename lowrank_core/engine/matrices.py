@@ -83,19 +83,22 @@ class MatrixBatch:
         self.state.keep({name: owned[name] for name in (*rule.shapes(), *self.compressor.changed_fields(task))})
 
         lefts, rights = lift.update_factors(owned[BASES[LEFT]], directions, owned[BASES[RIGHT]], self._evens_out)
-        (lefts,) = self.state.owners.deal([lefts], [self._weight_blocks.windows])
-        rights = self.state.owners.broadcast(rights)
         decay = 1 - float(group["lr"]) * group["weight_decay"]
-        for block in self._weight_blocks:
-            members = block.members.slice
-            for shard, left, right in zip(
-                self.shards[members], self._weight_blocks.rows_of(block, lefts), rights[members]
-            ):
-                with masters.changing(shard, block.held) as master:
-                    rows = widen(master.to(self._workspace.dtype), block.held, block.elements)
-                    lift.lift(rows.view(-1, block.columns), left, right, rule.step_size(group), decay)
+        self._lift(lefts, rights, rule.step_size(group), decay, masters)
+
+    def _lift(self, lefts: Tensor, rights: Tensor, step_size: float, decay: float, masters: MasterWeights) -> None:
+        """From the update's two factors on their owners."""
+        blocks, owners = self._weight_blocks, self.state.owners
+        (lefts,) = owners.deal([lefts], [blocks.windows])
+        rights = owners.broadcast(rights)
+        for block in blocks:
+            members, held, elements = block.members.slice, block.held, block.elements
+            for shard, left, right in zip(self.shards[members], blocks.rows_of(block, lefts), rights[members]):
+                with masters.changing(shard, held) as master:
+                    rows = widen(master.to(self._workspace.dtype), held, elements)
+                    lift.lift(rows.view(-1, block.columns), left, right, step_size, decay)
                     if rows is not master:
-                        master.copy_(block.held.within(block.elements).of(rows))
+                        master.copy_(held.within(elements).of(rows))
 
     def _gradient_rows(self, scale: Tensor | None = None) -> Iterator[tuple[Block, Tensor]]:
         shares = [self._gradients.share(shard.name) for shard in self.shards]

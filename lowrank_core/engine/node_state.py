@@ -7,11 +7,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from lowrank_core._torch import copy_each
 from lowrank_core.comm.collectives import all_gather, position, size
 from lowrank_core.comm.owners import Owners
 from lowrank_core.method.rules import State
-from lowrank_core.spans import Span, ceil_div, even_share, round_up
+from lowrank_core.spans import Span, ceil_div, even_share, pad_to, round_up
 
 from .workspace import Workspace
 
@@ -68,13 +67,12 @@ class NodeState:
 
     def keep(self, owned: State) -> None:
         """Take back these fields from their owners. Collective in the node."""
-        dealt = self.owners.deal([field.flatten(1) for field in owned.values()], [self._spans[name] for name in owned])
-        moved = {
-            name: share
-            for name, share in zip(owned, dealt)
-            if share.untyped_storage() is not self.held.untyped_storage()
-        }
-        copy_each([self._share(name) for name in moved], list(moved.values()))
+        ranks, widths = size(self._group), [self.padded[name].shape[1] for name in owned]
+        wholes = [pad_to(field.flatten(1), ranks * width) for field, width in zip(owned.values(), widths)]
+        parts = [[even_share(ranks * width, ranks, rank) for rank in range(ranks)] for width in widths]
+        for name, share in zip(owned, self.owners.deal(wholes, parts)):
+            if share.untyped_storage() is not self.held.untyped_storage():  # A lone rank works in place.
+                self.padded[name].copy_(share)
 
     def _span(self, name: str) -> Span:
         return self._spans[name][position(self._group)]

@@ -284,6 +284,23 @@ def test_zero_grad_between_micro_batches_means_what_it_does_in_stock_deepspeed(r
     assert ranks(2).run(zeroing_between_micro_batches, backend) == [is_ignored] * 2
 
 
+def with_ddp_out_of_sight_of_hooks(way):
+    """DDP would fill `.grad`, and then complain of the layer that was skipped."""
+    with fsdp_lowrank.enable() if way == "enable" else nullcontext():
+        model = DistributedDataParallel(Stack(0))
+        optimizer = torch.optim.AdamW(model.parameters()) if way == "enable" else fsdp_lowrank.wrap(model)
+        for step in range(3):
+            (model if way == "enable" else model.forward)(step, skipped=[dist.get_rank()]).backward()
+            assert all(param.grad is None for param in model.parameters()) and model.require_backward_grad_sync
+            optimizer.step()
+    return replicas_agree(optimizer.engine)
+
+
+@pytest.mark.parametrize("way", ["enable", "forward"])
+def test_ddp_is_silent_in_the_forward_pass_that_attaches_and_in_a_direct_call(ranks, way):
+    assert all(ranks(2).run(with_ddp_out_of_sight_of_hooks, way))
+
+
 def inside_join():
     trainee = probe("ddp")
     with pytest.raises(LowRankError, match="equally often on every rank"), trainee.model.join():
@@ -306,7 +323,8 @@ def resumed_with_accumulation():
     weights, state = copy.deepcopy((straight.model.state_dict(), straight.optimizer.state_dict()))
     resumed = probe("ddp", 2, accumulation=3)
     resumed.model.no_sync = nullcontext
-    resumed.backward(lambda model: model(batch(0, 4))) if dist.get_rank() == 0 else None
+    if dist.get_rank() == 0:
+        resumed.backward(lambda model: model(batch(0, 4)))
     resumed.model.load_state_dict(weights)
     resumed.optimizer.load_state_dict(state)
     for trainee in (straight, resumed):
