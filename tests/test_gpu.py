@@ -14,6 +14,7 @@ import torch.distributed as dist
 import fsdp_lowrank
 from benchmarks.harness.cluster import Cluster
 from lowrank_core import devices
+from lowrank_core.comm import collectives
 from lowrank_tools.training import audit
 from lowrank_tools.training.backends import Setup, has_deepspeed, prepare
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
@@ -104,6 +105,25 @@ def in_bf16(backend, folder):
 def test_bf16_follows_fp32_and_resumes(cluster, backend, tmp_path):
     low, full = cluster.run(in_bf16, backend, tmp_path / "save")[0]
     assert low == pytest.approx(full, rel=0.03)
+
+
+def on_the_world_group():
+    """With one GPU, no group of an optimizer has two ranks over NCCL. This calls it all the same."""
+    group, rank, ranks = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+    values = torch.arange(ranks * 6, dtype=torch.bfloat16, device=DEVICE).view(ranks, 6)
+    assert torch.equal(collectives.all_gather(values[rank], group), values)
+    assert torch.equal(collectives.reduce_scatter(values.clone(), group), ranks * values[rank])
+    torch.testing.assert_close(collectives.reduce_scatter(values.clone(), group, mean=True), values[rank])
+    arrived = collectives.all_to_all(values.flatten(), [6] * ranks, [6] * ranks, group)
+    assert torch.equal(arrived, values[rank].repeat(ranks))
+    whole = torch.zeros_like(values)
+    whole[rank] = values[rank]
+    collectives.all_gather_into(whole.view(-1), whole[rank], group)
+    return torch.equal(whole, values)
+
+
+def test_each_collective(cluster):
+    assert all(cluster.run(on_the_world_group))
 
 
 def norm_and_waits():

@@ -91,13 +91,8 @@ class Compressor(ABC):
         workspace: Workspace,
     ) -> None:
         """Collective in the node. `state` has the fields of `shapes`."""
-        self._plan, self._settings, self._state, self._blocks, self._workspace = (
-            plan,
-            settings,
-            state,
-            blocks,
-            workspace,
-        )
+        self._plan, self._settings, self._workspace = plan, settings, workspace
+        self._state, self._blocks = state, blocks
         self._owners, self._count = state.owners, len(names)
         self._owned_names = names[self._owners.mine.slice]
         self.residual: Residual | None = Residual(blocks, workspace) if settings.residual else None

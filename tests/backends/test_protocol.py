@@ -268,6 +268,27 @@ def test_a_backward_pass_after_the_clip_counts(ranks, backend, world, node_size)
     assert ranks(world).run(with_a_backward_after_the_clip, backend, node_size) == pytest.approx([10] * world, rel=1e-3)
 
 
+def with_nodes_that_differ(backend):
+    """The ranks of a node run the same passes, as a sharded model needs."""
+    with as_for_a_large_model():
+        trainee, chance = probe(backend, 2), random.Random(dist.get_rank() // 2)
+    with mock.patch.object(passes, "MEMORY", 1):
+        for step in range(8):
+            for index in range(chance.choice([1, 1, 2, 3])):
+                tokens = batch(100 * step + 10 * index + dist.get_rank(), 4)
+                trainee.backward(lambda model, tokens=tokens: model(tokens))
+            trainee.step()
+    assert replicas_agree(trainee.optimizer.engine)
+    return whole_weights(trainee.optimizer.engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp2", "fsdp1"])
+def test_the_nodes_of_a_sharded_model_may_differ_in_their_micro_batches(ranks, backend):
+    sharded, plain = (ranks(4).run(with_nodes_that_differ, each)[0] for each in (backend, "ddp"))
+    torch.testing.assert_close(sharded, plain, atol=1e-4, rtol=0)
+
+
 def zeroing_between_micro_batches(backend):
     trainees = [probe(backend, accumulation=3) for _ in range(2)]
     for step in range(6):

@@ -20,7 +20,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
-from lowrank_tools.training.audit import TOLERANCE, Follower, distance_from_reference
+from lowrank_tools.training.audit import TOLERANCE, Follower, as_for_a_large_model, distance_from_reference
 from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import SETTINGS, Block, Probe, batch
 from tests.layouts import cases, probe, train
@@ -120,6 +120,18 @@ def fsdp2(variant, hybrid):
 @pytest.mark.slow
 def test_fsdp2_variants(ranks, variant, hybrid):
     assert max(ranks(4 if hybrid else 3).run(fsdp2, variant, hybrid)) < 1e-4
+
+
+def flat_with_nodes_of_two(holds_back):
+    model = shard(Probe())
+    with as_for_a_large_model():
+        optimizer = fsdp_lowrank.wrap(model, node_size=2, **SETTINGS)
+    return follows(model, optimizer, Probe(), (lambda: NoSync(model)) if holds_back else nullcontext)
+
+
+@pytest.mark.parametrize("holds_back", [False, True], ids=["synced", "no_sync"])
+def test_flat_fsdp2_reduces_inside_nodes(ranks, holds_back):
+    assert max(ranks(4).run(flat_with_nodes_of_two, holds_back)) < 1e-4
 
 
 def large_vocabulary(backend):
