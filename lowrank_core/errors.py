@@ -16,6 +16,10 @@ class CommunicationError(RuntimeError):
     """A collective failed. The message ends with what Gloo or NCCL said."""
 
 
+class LostPeer(CommunicationError):
+    """The collective failed because another rank died or went silent."""
+
+
 def is_lost_peer(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in _SIGNS_OF_A_LOST_PEER)
 
@@ -30,7 +34,7 @@ def explaining_failures(rank: int) -> Iterator[None]:
     except RuntimeError as error:
         if not is_lost_peer(error):
             raise CommunicationError(f"A collective failed on rank {rank}. The cause: {error}") from error
-        raise CommunicationError(
+        raise LostPeer(
             f"Rank {rank} lost a peer: another worker died, or did not reach this step within the process group's "
             f"timeout. Restart from the last checkpoint. The cause: {error}"
         ) from error

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.errors import CommunicationError, is_lost_peer
+from lowrank_core.errors import CommunicationError, LostPeer, is_lost_peer
 
 JOIN_SECONDS = 1800
 GRACE_SECONDS = 10
@@ -68,20 +68,24 @@ def process_group(timeout: float) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, CommunicationError) and "lost a peer" not in str(error):
+        if _shows_a_lost_peer(error):
+            raise LowRankError(
+                f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run "
+                f"the same command again to carry on from the last checkpoint. The cause: {error.__cause__ or error}"
+            ) from error
+        if isinstance(error, CommunicationError):
             raise LowRankError(str(error)) from error
-        is_frameworks = "gloo/transport" in str(error) and is_lost_peer(error)
-        if not (
-            isinstance(error, CommunicationError) or is_frameworks or "NCCL communicator was aborted" in str(error)
-        ):
-            raise
-        raise LowRankError(
-            f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run the "
-            f"same command again to carry on from the last checkpoint. The cause: {error.__cause__ or error}"
-        ) from error
+        raise
     if joining:
         dist.barrier()
         dist.destroy_process_group()
+
+
+def _shows_a_lost_peer(error: RuntimeError) -> bool:
+    """In a collective of ours, or in one of the framework's."""
+    if isinstance(error, CommunicationError):
+        return isinstance(error, LostPeer)
+    return ("gloo/transport" in str(error) and is_lost_peer(error)) or "NCCL communicator was aborted" in str(error)
 
 
 def _join(timeout: float) -> None:

@@ -145,7 +145,7 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
 
     def recorded(name, call):
         def record(output, *args, **kwargs):
-            if kwargs.get("group") is topology.fast:
+            if topology.fast is not None and kwargs.get("group") is topology.fast:
                 calls.append((name, output.numel() if name == "all_gather_single" else None))
             return call(output, *args, **kwargs)
 
@@ -164,7 +164,7 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
             trainee.backward(lambda model, args=(parts[rank], branches[rank]): model(*args))
             trainee.step()
             follower.follow(sum(map(follower.model, parts, branches)) / world)
-    return (calls, sorted(call.args[2] for call in starts.call_args_list)), follower.distance(trainee.weights())
+    return calls, sorted(call.args[2] for call in starts.call_args_list), follower.distance(trainee.weights())
 
 
 @cases("2", "3", "2x2")
@@ -173,8 +173,10 @@ def test_unused_parameters_change_no_ranks_collectives(ranks, backend, world, no
     results = ranks(world).run(
         collectives_when_one_rank_branches, backend, node_size, backend[-1] in "012p" and "fsdp" not in backend
     )
-    assert results[0][0][1] and all(calls == results[0][0] for calls, _ in results)
-    assert results[0][1] < TOLERANCE
+    in_node, between_nodes, distances = zip(*results)
+    assert all(calls == in_node[rank - rank % node_size] for rank, calls in enumerate(in_node))
+    assert between_nodes[0] and all(calls == between_nodes[0] for calls in between_nodes)
+    assert bool(in_node[0]) == (node_size > 1) and distances[0] < TOLERANCE
 
 
 def poisoned(backend, node_size):
