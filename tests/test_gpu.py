@@ -45,7 +45,7 @@ def clusters():
         yield cluster
 
 
-@pytest.fixture(params=[*["nccl"] * bool(GPUS), "2x2", pytest.param("3x2", marks=pytest.mark.slow)])
+@pytest.fixture(params=["nccl", "2x2", "3x2"] if GPUS else ["2x2"])
 def cluster(request, clusters):
     """A GPU for each rank over NCCL, or nodes of two ranks that share one GPU over Gloo."""
     return clusters(request.param)

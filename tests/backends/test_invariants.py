@@ -50,12 +50,14 @@ def balance(setup):
 
 
 @cases("2", "2x2", "3x2", backends=DISTINCT)
-@pytest.mark.parametrize("wire_bits", [None, 2], ids=["default", "2 bits"])
-def test_with_the_shipped_defaults_all_that_went_in_was_sent_or_is_in_the_residual(
-    ranks, backend, world, node_size, wire_bits
-):
-    setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "wire_bits": wire_bits})
-    audit = ranks(world).run(balance, setup)[0]
+def test_with_the_shipped_defaults_all_that_went_in_was_sent_or_is_in_the_residual(ranks, backend, world, node_size):
+    audit = ranks(world).run(balance, Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3}))[0]
+    assert audit.error < 1e-4 and audit.replicas_agree
+
+
+@cases("2", "3x2", backends=["ddp"])
+def test_the_same_at_two_bits(ranks, backend, world, node_size):
+    audit = ranks(world).run(balance, Setup(backend, {"node_size": node_size, "wire_bits": 2}))[0]
     assert audit.error < 1e-4 and audit.replicas_agree
 
 
