@@ -70,7 +70,7 @@ class Counter(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if name == "_to_copy" and not args[0].is_meta:
             self.counts.host_waits += not kwargs.get("non_blocking")
-            self._headers += [args[0]] if args[0].dtype == torch.float64 else []
+            self._headers += [args[0]] if args[0].is_floating_point() else []
         if not operator.is_view and name not in FREE:
             self._count(name, args, kwargs, result)
         return result

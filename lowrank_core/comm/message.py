@@ -48,7 +48,7 @@ class Message:
     """`put` every tensor, let a link fill in `reply`, then `read`. Counterparts put the same shapes in one order."""
 
     def __init__(self, header: Tensor) -> None:
-        """`header` is a few float64 numbers."""
+        """`header` is a few numbers, which travel as they are."""
         self.header = header
         self.reply: Reply | None = None
         self._entries: dict[Hashable, _Entry] = {}

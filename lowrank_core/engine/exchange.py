@@ -86,7 +86,7 @@ class Exchange:
 
     def _new_message(self, part: str, vote: Sequence[float] = ()) -> Message:
         name, workspace = f"{self._name}, {part}", self._parts.workspace
-        header = upload([*name_numbers(name), *vote], torch.float64, workspace.device)
+        header = upload([*name_numbers(name), *vote], torch.float32, workspace.device)
         self._sent["control"] += header.nbytes * size(workspace.node)
         self._messages[name] = Message(header)
         return self._messages[name]
@@ -147,7 +147,7 @@ class Exchange:
     def _read_replies(self, figures: Sequence[Tensor]) -> tuple[Vote, list[list[float]]]:
         """The vote of all ranks, and `figures` from each rank of the node. This is the step's wait for the device."""
         headers = [message.reply.header for message in self._messages.values() if message.reply is not None]
-        by_rank = all_gather(torch.cat([*headers, *figures]), self._parts.workspace.node).tolist()
+        by_rank = all_gather(torch.cat([*headers, *figures]).double(), self._parts.workspace.node).tolist()
         header_length = sum(map(len, headers))
         largest = [max(entries) for entries in zip(*(row[:header_length] for row in by_rank))]
         for name in self._messages:

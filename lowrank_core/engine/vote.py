@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from lowrank_core.errors import LowRankError
 
 NAME_LENGTH = 2
+LARGEST_EXACT = 1 << 24
+"""Of the whole numbers in a header, which is fp32."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Vote:
 
 def name_numbers(name: str) -> list[float]:
     """With its negative, so that both come back unchanged only if all ranks gave the same name."""
-    digest = zlib.crc32(name.encode())
+    digest = zlib.crc32(name.encode()) % LARGEST_EXACT
     return [digest, -digest]
 
 
