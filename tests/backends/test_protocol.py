@@ -189,7 +189,7 @@ def play(kind, seed, any_drops):
     return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
 
 
-@pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
+@pytest.mark.parametrize("world", [4, pytest.param(6, marks=pytest.mark.slow)], ids=["2x2", "3x2"])
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [("ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("plain", 1), ("zero1", 2), ("zero2", 3)])],

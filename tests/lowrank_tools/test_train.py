@@ -42,6 +42,7 @@ def complaint(arguments):
     return printed.getvalue()
 
 
+@pytest.mark.slow
 def test_every_back_end_and_an_uneven_batch_give_one_result_that_transformers_opens(ranks, command, tmp_path):
     exact, losses = ["--set", "wire_bits=32", "--set", "rank=6", "--set", "eps=1e-4"], []
     for world, backend in [(1, "ddp"), *((3, backend) for backend in BACKENDS[2:])]:
