@@ -1,4 +1,7 @@
-"""Blocks of numbers to bytes and back. 2, 4 and 8 bits are levels with one scale a block; 16 is bfloat16."""
+"""Blocks of numbers to bytes and back. 2, 4 and 8 bits are levels with one scale a block; 16 is bfloat16.
+
+A zero arrives as a zero, which is how a row that has no gradient is told from one that has little.
+"""
 
 import torch
 from torch import Tensor
@@ -38,7 +41,7 @@ def decode(data: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     packed = data[..., SCALE_BYTES:]
     codes = torch.cat([packed, *(packed >> shift for shift in range(bits, 8, bits))], -1).bitwise_and_(2**bits - 1)
     if bits == 2:
-        return codes.to(dtype).sub_(1.5).mul_(scales)
+        return codes.to(dtype).sub_(_offset(has_zero=scales < 0)).mul_(scales.abs_())
     levels = codes.sub_(_top_level(bits)).view(torch.int8)
     return levels * scales
 
@@ -57,12 +60,24 @@ def _even_levels(blocks: Tensor, top: int) -> tuple[Tensor, Tensor]:
 
 
 def _four_levels(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """±0.5 and ±1.5, spaced as is best for Gaussian values; then the scale that fits them best."""
-    unit = blocks / blocks.abs().amax(-1, keepdim=True)
+    """±0.5 and ±1.5, spaced as is best for Gaussian values; then the scale that fits them best.
+
+    A block that holds a zero gets -1, 0, 1 and 2 instead, which the sign of its scale tells.
+    """
+    magnitudes = blocks.abs()
+    has_zero = magnitudes.amin(-1, keepdim=True) == 0
+    offset = _offset(has_zero).to(blocks.dtype)
+    unit = blocks / magnitudes.amax(-1, keepdim=True)
     standard = unit / unit.square().mean(-1, keepdim=True).sqrt()
-    levels = standard.nan_to_num_(0.0).floor_().clamp_(-2, 1).add_(0.5)
-    scales = (levels * blocks).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True)
-    return levels.add_(1.5).to(torch.uint8), scales.bfloat16()
+    codes = standard.nan_to_num_(0.0).add_(offset + 0.5).floor_().clamp_(0, 3)
+    levels = codes - offset
+    scales = (levels * blocks).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True).clamp_min_(1)
+    return codes.to(torch.uint8), torch.where(has_zero, -scales, scales).bfloat16()
+
+
+def _offset(has_zero: Tensor) -> Tensor:
+    """Of the 2-bit codes from their levels."""
+    return torch.where(has_zero, 1.0, 1.5)
 
 
 def _as_floats(data: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ from lowrank_core.comm.background import Background
 from lowrank_core.comm.collectives import over_gloo
 from lowrank_core.comm.link import Link, ProcessGroupLink
 from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.method.norm_sketch import CountSketch, bucket_count, sign_table
+from lowrank_core.method.norm_sketch import CountSketch, Hashes, bucket_count, draw_hashes
 from lowrank_core.planning import parcels
 from lowrank_core.planning.budget import Plan
 from lowrank_core.settings import Settings
@@ -52,12 +52,11 @@ class Parts:
         folds = [0, *accumulate(batch.folds for batch in self.matrices)]
         self.first_folds = dict(zip(self.matrices, folds))
         numels = [shard.info.numel for shard in compressed]
-        self._buckets = bucket_count(sum(numels))
-        signs = sign_table(folds[-1], max(numels, default=1), settings.seed)
-        self._signs = signs.to(workspace.device, workspace.gradient_dtype)
+        signs, places = draw_hashes(folds[-1], max(numels, default=1), bucket_count(sum(numels)), settings.seed)
+        self._hashes = Hashes(signs.to(workspace.device, workspace.gradient_dtype), places.to(workspace.device))
 
     def new_norm_sketch(self) -> CountSketch:
-        return CountSketch(self._buckets, self._signs, self.workspace.dtype)
+        return CountSketch(self._hashes, self.workspace.dtype)
 
 
 def _alike(shards: Sequence[Shard], groups: Mapping[str, int], most_elements: int) -> list[list[Shard]]:

@@ -13,7 +13,7 @@ import fsdp_lowrank
 from lowrank_core import devices
 from lowrank_core.comm import codec
 from lowrank_core.method import refresh as method
-from lowrank_core.method.norm_sketch import CountSketch, bucket_count, folds_of, sign_table
+from lowrank_core.method.norm_sketch import CountSketch, bucket_count, draw_hashes, folds_of
 from lowrank_core.method.rules import rotate_second_moment
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.schedule import Schedule
@@ -105,12 +105,34 @@ def test_the_codec_keeps_zeros_and_never_hides_a_non_finite_number(bits, poison)
     assert not zeros.any() and not poisoned.isfinite().all()
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8, 16])
+def test_zeros_among_other_numbers_arrive_as_zeros(bits):
+    is_kept = normal(1, 50, codec.BLOCK) < torch.linspace(-2, 2, 50)[:, None]
+    blocks = normal(0, 50, codec.BLOCK) * is_kept
+    arrived = codec.decode(codec.encode(blocks, bits), bits, torch.float32)
+    assert not arrived[~is_kept].any() and (arrived - blocks).norm() < 0.5 * blocks.norm()
+
+
+def count_sketch(count, numel, seed):
+    hashes = draw_hashes(count * folds_of(numel), numel, bucket_count(count * numel), seed)
+    return CountSketch(hashes._replace(signs=hashes.signs.float()), torch.float32)
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([64, 509, 512, 1024]), st.integers(1, 6), st.sampled_from(["row", "column", "element"]), seeds)
+def test_outliers_at_one_place_of_every_layer_do_not_upset_the_norm(width, layers, kind, seed):
+    values, at = normal(seed, layers, width, width), seed % width
+    values[:, slice(None) if kind == "column" else at, slice(None) if kind == "row" else at] *= 1e4
+    sketch = count_sketch(layers, width**2, seed)
+    sketch.add(values.flatten(1), 0, 0, folds_of(width**2))
+    assert float(sketch.result().norm()) == pytest.approx(float(values.norm()), rel=0.1)
+
+
 @given(st.integers(1000, 900_000), st.integers(1, 3), st.lists(st.integers(0, 10**6), max_size=4), seeds)
 @example(333_541, 1, [], 0)  # Folds with a common mean must not share their signs, or they cancel.
 def test_the_count_sketch_gives_the_norm_however_the_matrices_are_cut(numel, count, cuts, seed):
     values, folds = normal(seed, count, numel) + 1, folds_of(numel)
-    signs = sign_table(count * folds, numel, seed).float()
-    whole, in_pieces = (CountSketch(bucket_count(count * numel), signs, torch.float32) for _ in range(2))
+    whole, in_pieces = (count_sketch(count, numel, seed) for _ in range(2))
     whole.add(values, 0, 0, folds)
     for index, flat in enumerate(values):
         for span in cut(numel, cuts):
