@@ -44,7 +44,7 @@ def measure(name: str) -> dict[str, Any]:
     model = build()
     optimizer = fsdp_lowrank.wrap(model)
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
-    state = [batch.state.held for batch in engine.parts.batches]
+    state = [each.held for batch in engine.parts.batches for each in batch.states]
     state += engine.residuals().values()
     return {
         "parameters": sum(param.numel() for param in model.parameters()),

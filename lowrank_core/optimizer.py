@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -12,13 +12,20 @@ from .comm.collectives import world_rank
 from .engine.engine import Engine
 from .errors import LowRankError
 from .layout.shard import Layout
+from .method import muon
 from .planning.budget import make_plan
 from .planning.parcels import natural_order
-from .settings import read_settings
+from .settings import Settings, check_muon_options, read_settings
 from .stats import Stats
 from .storage import pieces
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+
+
+def group_defaults(settings: Settings) -> dict[str, Any]:
+    """The keys that every parameter group has."""
+    defaults = {key: getattr(settings, key) for key in GROUP_SETTINGS}
+    return defaults | {"momentum": settings.momentum} | muon.OPTIONS if settings.rule == "muon" else defaults
 
 
 def adamw_groups(adamw: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -37,19 +44,21 @@ class LowRankOptimizer(torch.optim.Optimizer):
         self._max_norm: float | None = None
         self._loss_scale: float | None = None
         self.step_was_skipped = False
-        super().__init__(params, {key: getattr(self.settings, key) for key in GROUP_SETTINGS})
+        super().__init__(params, group_defaults(self.settings))
         # torch.distributed.checkpoint takes a step with any optimizer whose `state` is empty.
         self.state["lowrank"] = {}  # type: ignore[index]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._engine is not None:
             raise LowRankError("Parameters cannot be added once training is set up. Pass all groups at the start.")
-        if misplaced := sorted((param_group.keys() & asdict(self.settings).keys()) - set(GROUP_SETTINGS)):
+        if misplaced := sorted((param_group.keys() & asdict(self.settings).keys()) - {*GROUP_SETTINGS, "momentum"}):
             raise LowRankError(
                 f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} can differ between "
                 "groups. Pass it to the optimizer; the 'dense' patterns choose what is not compressed."
             )
         read_settings({k: v for k, v in param_group.items() if k in GROUP_SETTINGS and not torch.is_tensor(v)})
+        if self.settings.rule == "muon":
+            check_muon_options(param_group)
         super().add_param_group(param_group)
 
     @property
@@ -83,13 +92,17 @@ class LowRankOptimizer(torch.optim.Optimizer):
                     "The optimizer holds a tensor that is not a parameter of the model. Register it in the model, and "
                     "collect parameters after the model has been sharded."
                 )
-            infos = sorted((shard.info for shard in layout.shards if shard.param in groups), key=natural_order)
+            shards = [shard for shard in layout.shards if shard.param in groups]
+            for shard in shards:
+                shard.info = replace(shard.info, use_muon=self.param_groups[groups[shard.param]].get("use_muon"))
+            infos = sorted((shard.info for shard in shards), key=natural_order)
             plan = make_plan(infos, self.settings, layout.gradient_dtype.itemsize)
-        group_of = {shard.name: groups[shard.param] for shard in layout.shards if shard.param in groups}
+        group_of = {shard.name: groups[shard.param] for shard in shards}
+        keys = [*self.defaults, "use_muon"]
         require_agreement({f"the shape of {info.name}": info.shape for info in infos})
         require_agreement(
             {f"the group of {name}": index for name, index in group_of.items()}
-            | {f"{key!r} of group {i}": str(g[key]) for i, g in enumerate(self.param_groups) for key in GROUP_SETTINGS}
+            | {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
         )
         with torch.no_grad():
             engine = Engine(layout, plan, self.settings, group_of)

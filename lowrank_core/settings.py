@@ -36,6 +36,9 @@ class Settings:
     weight_decay: float = 0.01
     max_grad_norm: float | None = None
     """Clip the averaged gradient to this norm."""
+    rule: str = "adam"
+    momentum: float = 0.95
+    """Muon's."""
 
     compression: float | None = None
     """A budget in place of ranks: send this many times fewer bytes than a dense all-reduce."""
@@ -100,10 +103,25 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: _listing(v) and len(v) == 2 and all(_number(beta) and 0 <= beta < 1 for beta in v),
         "two numbers from 0 to below 1, such as [0.9, 0.999]",
     ),
+    "rule": (lambda v: v in ("adam", "muon"), "'adam' or 'muon'"),
+    "momentum": (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.95"),
     "compression": (lambda v: _number(v) and v > 1, "a number above 1, such as 30"),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
 }
+_MUON_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(["use_muon", "nesterov"], _FLAG),
+    "momentum": _CHECKS["momentum"],
+    "ns_steps": _whole(1),
+    "ns_coefficients": (lambda v: _listing(v) and len(v) == 3 and all(map(_number, v)), "three numbers"),
+    "adjust_lr_fn": (lambda v: v in (None, "original", "match_rms_adamw"), "'original' or 'match_rms_adamw'"),
+}
+
+
+def check_muon_options(group: Mapping[str, Any]) -> None:
+    for key, (valid, wanted) in _MUON_CHECKS.items():
+        if key in group and not valid(group[key]):
+            raise LowRankError(f"A parameter group's {key!r} is {group[key]!r}. It must be {wanted}.")
 
 
 # Keys of DeepSpeed's Adam. Those with a value here have no other that lowrank could honour.
@@ -157,4 +175,6 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         raise LowRankError(
             "The preset 'tsr-adam' has no step that would send a residual. Remove 'residual', or the preset."
         )
+    if "momentum" in values and values.get("rule") != "muon":
+        raise LowRankError("'momentum' is Muon's. Set 'rule' to 'muon' too, or give Adam's as the first of 'betas'.")
     return Settings(**{**PRESETS[values.get("preset", "default")], **values})

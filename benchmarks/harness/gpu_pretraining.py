@@ -1,22 +1,20 @@
 """Pretraining on one device beside AdamW, on the Python source that is installed."""
 
 import argparse
-import hashlib
-import json
-import random
-import sysconfig
 import tempfile
 from pathlib import Path
 
 from lowrank_tools import train, units
 from lowrank_tools.training.launch import process_group
 
+from .python_source import write_source
+
 CONTESTANTS = {"AdamW": "--optimizer adamw", "lowrank": "--optimizer lowrank"}
 RATES = (1e-3, 3e-3)
 FULL = "--model 60m --vocabulary 32000 --steps 800 --batch-size 128 --micro-batch-size 128 --dtype bf16"
 SMOKE = "--model micro --vocabulary 300 --steps 3 --batch-size 2 --sequence-length 16 --eval-sequences 2"
 COMMON = "--backend fsdp2 --save-every 0 --eval-every 0 --set betas=[0.9,0.95] --set weight_decay=0.1"
-CHARACTERS, SMOKE_CHARACTERS, LONGEST_FILE = 120_000_000, 100_000, 200_000
+CHARACTERS, SMOKE_CHARACTERS = 120_000_000, 100_000
 
 
 def table(smoke: bool) -> list[dict[str, str]]:
@@ -24,7 +22,7 @@ def table(smoke: bool) -> list[dict[str, str]]:
     train.add_arguments(parser)
     with tempfile.TemporaryDirectory() as folder, process_group(timeout=600):
         text = Path(folder, "source.jsonl")
-        _write_source(text, SMOKE_CHARACTERS if smoke else CHARACTERS)
+        write_source(text, SMOKE_CHARACTERS if smoke else CHARACTERS)
         for rate in RATES[:1] if smoke else RATES:
             for name, flags in CONTESTANTS.items():
                 command = f"{SMOKE if smoke else FULL} {COMMON} {flags} --lr {rate}".split()
@@ -42,20 +40,3 @@ def table(smoke: bool) -> list[dict[str, str]]:
                     }
                 )
     return rows
-
-
-def _write_source(path: Path, characters: int) -> None:
-    """One document for each distinct file, in a fixed random order. Very long ones are mostly generated tables."""
-    folders = {sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")}
-    files, seen = sorted({file for folder in folders for file in Path(folder).rglob("*.py")}), set()
-    random.Random(0).shuffle(files)
-    with path.open("w", encoding="utf-8") as documents:
-        for file in filter(Path.is_file, files):
-            source = file.read_text(encoding="utf-8", errors="replace")
-            digest = hashlib.sha256(source.encode()).digest()
-            if source.strip() and len(source) <= LONGEST_FILE and digest not in seen:
-                seen.add(digest)
-                documents.write(json.dumps({"text": source}) + "\n")
-                characters -= len(source)
-            if characters <= 0:
-                return

@@ -1,24 +1,55 @@
 """Finished runs, one JSON line each, so that a benchmark can be stopped and started again."""
 
+import ast
+import functools
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+PROJECT = Path(__file__).parents[2]
+METHOD = (
+    *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine")),
+    *(f"lowrank_core/{name}.py" for name in ("settings", "comm/codec", "comm/message")),
+)
+"""What decides lowrank's numbers."""
+
+
+@functools.cache
+def digest(patterns: tuple[str, ...], root: Path = PROJECT) -> str:
+    """Of the code in these files. Comments, docstrings and layout do not count."""
+    files = sorted({file for pattern in patterns for file in root.glob(pattern)})
+    code = "".join(_bare(file.read_text(encoding="utf-8")) for file in files)
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
+
+
+def _bare(source: str) -> str:
+    class WithoutDocstrings(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> ast.AST:
+            return ast.Pass() if isinstance(node.value, ast.Constant) else node
+
+    lines = ast.unparse(WithoutDocstrings().visit(ast.parse(source))).splitlines()
+    return "\n".join(line for line in lines if line.strip() not in ("", "pass"))
+
 
 class Ledger:
-    """Keyed by a dataclass that describes a run. Asking for one that is not there trains it."""
+    """Keyed by a dataclass that describes a run, and by the digest that `code` gives for it.
 
-    def __init__(self, path: Path, train: Callable[[Any], dict[str, Any]]) -> None:
-        self._path, self._train = path, train
+    Asking for a run that is not there trains it. So a result from other code is never used.
+    """
+
+    def __init__(self, path: Path, train: Callable[[Any], dict[str, Any]], code: Callable[[Any], str]) -> None:
+        self._path, self._train, self._code = path, train, code
 
     def __getitem__(self, run: Any) -> dict[str, Any]:
+        key = {"run": asdict(run), "code": self._code(run)}
         lines = self._path.read_text().splitlines() if self._path.exists() else []
         for row in (json.loads(line) for line in lines if line.endswith("}") and line.count("{") == line.count("}")):
-            if row["run"] == asdict(run):
+            if key.items() <= row.items():
                 return row
-        row = {"run": asdict(run)} | self._train(run)
+        row = key | self._train(run)
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         print(*(value for value in row.values() if isinstance(value, float)), *row["run"].values(), flush=True)

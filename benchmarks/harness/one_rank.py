@@ -12,7 +12,7 @@ from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
 from lowrank_core.layout.gradients import TakenGradients
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
-from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.optimizer import group_defaults
 from lowrank_core.patches import Patches
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
@@ -73,7 +73,7 @@ class OneRank:
         while gradients:
             self._gradients.add(*gradients.popitem())
         settings = self.engine.settings
-        self.engine.commit([{key: getattr(settings, key) for key in GROUP_SETTINGS}], settings.max_grad_norm, None)
+        self.engine.commit([group_defaults(settings)], settings.max_grad_norm, None)
 
 
 def _spans(parameter: Parameter, backend: str, ranks: int) -> list[Span]:

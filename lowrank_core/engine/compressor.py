@@ -5,22 +5,24 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lowrank_core.method import projection
 from lowrank_core.method.equalize import equalizer
+from lowrank_core.method.momentum import Momentum
 from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
-from lowrank_core.method.rules import BasisChange, Momentum, State
 from lowrank_core.planning.budget import MatrixPlan
 from lowrank_core.planning.schedule import Clock, Schedule
 from lowrank_core.settings import Settings
 from lowrank_core.spans import splits_evenly
 
 from .blocks import Block, Blocks
-from .node_state import NodeState
+from .node_state import NodeState, State
 from .residual import Residual
+from .rule import Cores
 from .workspace import Workspace
 
 BASES = ("left_basis", "right_basis")
@@ -37,12 +39,17 @@ class Rows(Protocol):
 
 
 class Scales(NamedTuple):
-    """The equalizing factors, by side."""
+    """The equalizing factors."""
 
     rows: Tensor
     """(count, rows of this rank's window), times the task's factor."""
     columns: Tensor
     """(count, n)"""
+    live_rows: Tensor
+    """Of the window: whether a row has had a gradient."""
+
+    def of(self, side: int) -> Tensor:
+        return self.rows if side == LEFT else self.columns
 
 
 @dataclass
@@ -118,9 +125,7 @@ class Compressor(ABC):
         return self._sum_sketches(self._sketches(rows, bases[1 - task.side], scales, task.side), task.side)
 
     @abstractmethod
-    def commit(
-        self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum
-    ) -> tuple[Tensor, BasisChange | None]:
+    def commit(self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum) -> Cores:
         """Write the residual, and this compressor's fields of `owned`. Returns the cores in the new bases."""
 
     @abstractmethod
@@ -138,8 +143,9 @@ class Compressor(ABC):
             bases[LEFT] = whole[BASES[LEFT]][:, window]
         elif own_rows is not None:
             bases[LEFT] = own_rows
-        row_scale = equalizer(whole[ENERGIES[LEFT]])[:, window] * task.factor
-        return bases, Scales(row_scale, equalizer(whole[ENERGIES[RIGHT]]))
+        energies = [whole[name] for name in ENERGIES]
+        row_scale, column_scale = map(equalizer if self._settings.equalize else torch.ones_like, energies)
+        return bases, Scales(row_scale[:, window] * task.factor, column_scale, energies[LEFT][:, window] > 0)
 
     def _cores(self, rows: Rows, bases: dict[int, Tensor], scales: Scales) -> Tensor:
         """Between refreshes the residual has nothing inside the bases, so a core needs only the matrices."""
@@ -161,8 +167,8 @@ class Compressor(ABC):
 
     def _equalized_sketches(self, rows: Rows, basis: Tensor, scales: Scales, side: int) -> Tensor:
         """The factors go into the basis and the result, which are far smaller than the matrices."""
-        scaled_basis = projection.scale_rows(basis, scales[1 - side], self._workspace.gradient_dtype)
-        return projection.scale_rows(self._multiply(rows(), scaled_basis, side), scales[side], self._workspace.dtype)
+        scaled_basis = projection.scale_rows(basis, scales.of(1 - side), self._workspace.gradient_dtype)
+        return projection.scale_rows(self._multiply(rows(), scaled_basis, side), scales.of(side), self._workspace.dtype)
 
     def _with_residual(self, rows: Rows, scales: Scales, residual: Residual) -> Iterable[tuple[Block, Tensor]]:
         for block, stack in rows():

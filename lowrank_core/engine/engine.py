@@ -12,7 +12,6 @@ from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.comm.message import Message
 from lowrank_core.errors import explaining_first_contact
 from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.method.rules import Hyperparameters
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.settings import Settings
@@ -23,6 +22,7 @@ from .exchange import Averages, Request
 from .parts import Parts
 from .passes import Habits
 from .pending import PendingStep
+from .rule import Hyperparameters
 from .vote import Intent
 
 LARGEST_NORM = 1e15
@@ -37,16 +37,20 @@ def is_finite(norm: float) -> bool:
 class Engine:
     def __init__(self, layout: Layout, plan: Plan, settings: Settings, groups: Mapping[str, int]) -> None:
         """Collective in the node. `groups` has the index of each trained parameter's group."""
-        self.layout, self.plan, self.settings, self._groups = layout, plan, settings, groups
-        self.parts = Parts(layout, plan, settings, groups)
-        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
-        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
-        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes)
+        self.layout, self.settings, self._groups = layout, settings, groups
+        self.build(plan)
         self.habits = Habits(groups, layout.passes)
         self.stats = Stats()
         self.expected_clip = self.expected_loss_scale = 1.0
         self.pending: PendingStep | None = None
         layout.gradients.subscribe(self._gradient_arrived)
+
+    def build(self, plan: Plan) -> None:
+        """Collective in the node, and between steps. All tensors begin anew."""
+        self.plan, self.parts = plan, Parts(self.layout, plan, self.settings, self._groups)
+        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
+        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
+        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes)
 
     def connect(self) -> None:
         """Collective. Reach the other nodes, as a step will, and take the first one's weights where they differ."""
@@ -119,7 +123,7 @@ class Engine:
     def shared_state(self) -> list[Tensor]:
         """This rank's tensors that its counterpart on every node should hold too."""
         self.parts.workspace.offload.wait()
-        tensors = [batch.state.held for batch in self.parts.batches]
+        tensors = [state.held for batch in self.parts.batches for state in batch.states]
         if self.layout.replicated:
             tensors += [shard.weight() for shard in self.shards]
             tensors += self.masters.remainders.values()

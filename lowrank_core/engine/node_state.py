@@ -9,10 +9,12 @@ from torch import Tensor
 
 from lowrank_core.comm.collectives import all_gather, position, size
 from lowrank_core.comm.owners import Owners
-from lowrank_core.method.rules import State
 from lowrank_core.spans import Span, ceil_div, even_share, pad_to, round_up
 
 from .workspace import Workspace
+
+State = dict[str, Tensor]
+"""Fields (b, ...) by the names that checkpoints give them."""
 
 ALIGNMENT = 16
 """In elements. Tensor cores are slow on matrices that begin at odd addresses."""

@@ -12,7 +12,7 @@ from lowrank_core.planning import parcels
 from lowrank_core.planning.budget import Plan
 from lowrank_core.settings import Settings
 
-from .dense import DenseBatch
+from .dense import DenseAdam, DenseBatch, DenseMuon
 from .master import MasterWeights
 from .matrices import MatrixBatch
 from .workspace import Workspace
@@ -45,7 +45,10 @@ class Parts:
         compressed = [shard for shard in self.shards if shard.name in plan.matrices]
         dense = [shard for shard in self.shards if shard.name not in plan.matrices]
         most = min(DENSE_BATCH_ELEMENTS, workspace.tactics.block_elements)
-        self.dense = [DenseBatch(batch, layout.gradients, workspace) for batch in _alike(dense, groups, most)]
+        self.dense: list[DenseBatch] = []
+        for shards in _alike(dense, groups, plan, most):
+            kind = DenseMuon if shards[0].name in plan.muon else DenseAdam
+            self.dense.append(kind(shards, layout.gradients, workspace))
         self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
         self.masters = MasterWeights(compressed, dense, workspace)
 
@@ -59,10 +62,11 @@ class Parts:
         return CountSketch(self._hashes, self.workspace.dtype)
 
 
-def _alike(shards: Sequence[Shard], groups: Mapping[str, int], most_elements: int) -> list[list[Shard]]:
+def _alike(shards: Sequence[Shard], groups: Mapping[str, int], plan: Plan, most_elements: int) -> list[list[Shard]]:
     kinds: dict[Hashable, list[Shard]] = {}
     for shard in shards:
-        kinds.setdefault((shard.info.numel, shard.weight().dtype, groups[shard.name]), []).append(shard)
+        size = shard.info.shape if shard.name in plan.muon else shard.info.numel
+        kinds.setdefault((size, shard.weight().dtype, groups[shard.name]), []).append(shard)
     batches = []
     for members in kinds.values():
         count = max(1, most_elements // max(1, members[0].info.numel))

@@ -7,12 +7,14 @@ moments are left as they are.
 import torch
 from torch import Tensor
 
+from lowrank_core.method.momentum import Momentum
 from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize
-from lowrank_core.method.rules import BasisChange, Momentum, State
 from lowrank_core.planning.schedule import CoresOnly
 
 from .compressor import BASES, Arrival, Compressor, Rows, Survey, Task
+from .node_state import State
+from .rule import Cores
 
 ITERATIONS = 2
 
@@ -24,11 +26,11 @@ class PublishedRefresh(Compressor):
     def survey(self, rows: Rows, task: Task) -> Survey | None:
         return self._randomized_svd(rows, task.step) if (task.step - 1) % self._plan.refresh_every == 0 else None
 
-    def commit(
-        self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum
-    ) -> tuple[Tensor, BasisChange | None]:
+    def commit(self, rows: Rows, task: Task, arrival: Arrival, owned: State, momentum: Momentum) -> Cores:
         owned.update(task.new_bases)
-        return arrival.mean.mul_(arrival.factor / task.factor), None
+        left, right = (owned[basis] for basis in BASES)
+        all_rows = left.new_ones(left.shape[:2], dtype=torch.bool)
+        return Cores(arrival.mean.mul_(arrival.factor / task.factor), left, right, all_rows, None)
 
     def changed_fields(self, task: Task) -> list[str]:
         return list(task.new_bases)

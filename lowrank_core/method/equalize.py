@@ -15,9 +15,12 @@ def equalizer(energy: Tensor) -> Tensor:
     return torch.where(mean > 0, (energy / mean).add_(FLOOR).rsqrt_(), 1.0)
 
 
-def track_energy(energy: Tensor, sketched: Tensor, sketches_seen: int) -> None:
-    """In place. `sketched` (b, m) is the mean square of a sketch's rows, so equalizing costs no traffic."""
-    before_equalizing = sketched / equalizer(energy).square_()
+def track_energy(energy: Tensor, sketched: Tensor, sketches_seen: int, equalized: bool = True) -> None:
+    """In place. `sketched` (b, m) is the mean square of a sketch's rows, so equalizing costs no traffic.
+
+    The energy of a row that has had no gradient stays exactly zero.
+    """
+    before_equalizing = sketched / equalizer(energy).square_() if equalized else sketched
     energy.lerp_(before_equalizing, 1 / min(sketches_seen, MEMORY))
 
 

@@ -8,13 +8,13 @@ from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.settings import Settings
 
-from .selection import Parameter, select_matrices
+from .selection import Parameter, matching, select_for_muon, select_matrices
 
 DEFAULT_BITS_PER_PARAMETER = 32 / 30
 """The default budget: a thirtieth of an fp32 all-reduce, and so a fifteenth of a 16-bit one."""
 TIGHT_BITS_PER_PARAMETER = 0.45
 """Under this budget, twice the rank at 2 bits trains better than 4 bits."""
-REFRESH_EVERY, EMBEDDING_REFRESH_EVERY = 3, 2
+REFRESH_EVERY, EMBEDDING_REFRESH_EVERY, MUON_REFRESH_EVERY = 3, 2, 2
 MARGIN = 0.99
 """The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
 OVERSAMPLING = 5
@@ -32,6 +32,12 @@ class MatrixPlan:
     adaptive: bool
     scale: float
     bits: int
+    muon_shape: tuple[int, int] | None = None
+    """Of what Muon orthogonalises. None for Adam."""
+
+    @property
+    def numel(self) -> int:
+        return self.rows * self.columns
 
     @property
     def core_bytes(self) -> int:
@@ -58,7 +64,7 @@ class MatrixPlan:
     @property
     def step_scale(self) -> float:
         """A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has."""
-        return self.scale * (self.rows * self.columns) ** 0.5 / self.rank
+        return self.scale * self.numel**0.5 / self.rank
 
 
 class PublishedPlan(MatrixPlan):
@@ -92,29 +98,36 @@ class Plan:
     """A step's bytes for the dense parameters and the gradient norm."""
     all_reduce_bytes: int
     """What a dense all-reduce would carry."""
+    muon: frozenset[str]
+    """The parameters that get Muon, compressed or not."""
 
     @property
     def average_bytes(self) -> float:
         return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
 
 
-def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> Plan:
-    """`element_size` is the bytes that dense training would send for each number of a gradient."""
+def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size: int, guarded: bool = True) -> Plan:
+    """`element_size` is the bytes that dense training would send for each number of a gradient.
+
+    With `guarded`, a matrix stays dense if that takes fewer bytes, unless 'compress' names it.
+    """
     numel = sum(p.numel for p in parameters)
     budget = 8 * element_size / settings.compression if settings.compression else DEFAULT_BITS_PER_PARAMETER
     bits = settings.wire_bits or (2 if budget < TIGHT_BITS_PER_PARAMETER else 4)
     dense_bits, norm_bits = max(bits, 16), max(bits, 8)
-    candidates = select_matrices(parameters, settings)
+    candidates, muon = select_matrices(parameters, settings), select_for_muon(parameters, settings)
+    forced = matching(parameters, settings.compress, "compress")
 
     def plan_at(bits_per_parameter: float) -> Plan:
-        matrices = {p.name: _plan_matrix(p, settings, bits, p.numel * bits_per_parameter / 8) for p in candidates}
+        matrices = {}
         for p in candidates:
-            if matrices[p.name].average_bytes >= wire_bytes(p.numel, dense_bits) and not settings.compress:
-                del matrices[p.name]
+            matrix = _plan_matrix(p, p.name in muon, settings, bits, p.numel * bits_per_parameter / 8)
+            if matrix.average_bytes < wire_bytes(p.numel, dense_bits) or p.name in forced or not guarded:
+                matrices[p.name] = matrix
         fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
         if matrices:
             fixed += wire_bytes(bucket_count(sum(p.numel for p in candidates if p.name in matrices)), norm_bits)
-        return Plan(matrices, bits, dense_bits, norm_bits, fixed, numel * element_size)
+        return Plan(matrices, bits, dense_bits, norm_bits, fixed, numel * element_size, muon)
 
     allowance = MARGIN * numel * budget / 8
     smallest = plan_at(0)
@@ -132,17 +145,20 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
     return plan_at(low)
 
 
-def _plan_matrix(parameter: Parameter, settings: Settings, bits: int, allowance: float) -> MatrixPlan:
+def _plan_matrix(parameter: Parameter, muon: bool, settings: Settings, bits: int, allowance: float) -> MatrixPlan:
     rows, columns = parameter.matrix_shape
     rank, every, scale, default_every = settings.rank, settings.refresh_every, settings.scale, REFRESH_EVERY
+    if muon:
+        default_every = MUON_REFRESH_EVERY
     if parameter.embedding:
         rank, every = settings.embedding_rank or rank, settings.embedding_refresh_every or every
         scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
-    adaptive = every is None and not parameter.embedding
+    adaptive = every is None and not parameter.embedding and not muon
+    muon_shape = parameter.muon_shape if muon else None
     kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
 
     def at(rank: int) -> MatrixPlan:
-        return kind(rows, columns, rank, every or default_every, adaptive, scale, bits)
+        return kind(rows, columns, rank, every or default_every, adaptive, scale, bits, muon_shape)
 
     side = min(rows, columns)
     if rank:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from lowrank_core.method.projection import LEFT, RIGHT
+
 from .budget import MatrixPlan
 
-FIRST_STEPS = 2
-"""These replace the random bases: every matrix refreshes one side in each."""
+FIRST_SIDES = (LEFT, RIGHT)
+"""The first steps replace the random bases of every matrix. The left sketch tells which rows have a gradient."""
 ADAPT_EVERY = 16
 PEAK = 1.8
 """An adaptive refresh waits for a later step rather than take this one above PEAK times the average."""
@@ -43,8 +45,8 @@ class Schedule:
 
     def sides(self, step: int) -> list[int | None]:
         """For each batch, the side to refresh at this step (counted from 1), if any. Changes nothing."""
-        if step <= FIRST_STEPS:
-            return [clock.side for clock in self.clocks]
+        if step <= len(FIRST_SIDES):
+            return [FIRST_SIDES[step - 1]] * len(self.clocks)
         sides: list[int | None] = [None] * len(self.clocks)
         total = self._quiet_bytes
         for index in sorted(range(len(sides)), key=self._urgency):
@@ -60,10 +62,10 @@ class Schedule:
 
     def advance(self, step: int, sides: Sequence[int | None]) -> None:
         for clock, side in zip(self.clocks, sides):
-            if step > FIRST_STEPS:
+            if step > len(FIRST_SIDES):
                 clock.credit += clock.rate - (side is not None)
+                clock.side = clock.side if side is None else 1 - side
             if side is not None:
-                clock.side = 1 - side
                 clock.refreshed_at[side] = step
                 clock.refreshes[side] += 1
 

@@ -1,4 +1,4 @@
-"""Which parameters are matrices to compress."""
+"""Which parameters are matrices to compress, and which get Muon."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ class Parameter:
     """An embedding or an output head."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
+    use_muon: bool | None = None
+    """As its parameter group says, if it does."""
 
     @property
     def numel(self) -> int:
@@ -35,9 +37,18 @@ class Parameter:
     @property
     def matrix_shape(self) -> tuple[int, int]:
         """A stack of experts (experts, m, n) is one tall matrix; a convolution is (outputs, everything else)."""
-        if len(self.shape) == 3 and self.shape[2] >= THIN:
+        if self._is_stack:
             return self.shape[0] * self.shape[1], self.shape[2]
         return self.shape[0], prod(self.shape[1:])
+
+    @property
+    def muon_shape(self) -> tuple[int, int]:
+        """Each expert is orthogonalised by itself."""
+        return (self.shape[1], self.shape[2]) if self._is_stack else self.matrix_shape
+
+    @property
+    def _is_stack(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] >= THIN
 
 
 def clean_name(name: str) -> str:
@@ -74,7 +85,7 @@ def distinct_parameters(model: nn.Module) -> Iterator[tuple[list[str], nn.Parame
     return ((names, param) for param, names in found.items())
 
 
-def _matching(parameters: Sequence[Parameter], patterns: Sequence[str], setting: str) -> set[str]:
+def matching(parameters: Sequence[Parameter], patterns: Sequence[str], setting: str) -> set[str]:
     """A pattern is a glob over the whole name, or over any run of its dotted parts."""
     matched = set()
     for pattern in patterns:
@@ -92,10 +103,18 @@ def _matching(parameters: Sequence[Parameter], patterns: Sequence[str], setting:
 
 
 def select_matrices(parameters: Sequence[Parameter], settings: Settings) -> list[Parameter]:
-    dense, forced = _matching(parameters, settings.dense, "dense"), _matching(parameters, settings.compress, "compress")
+    dense, forced = matching(parameters, settings.dense, "dense"), matching(parameters, settings.compress, "compress")
     if dense & forced:
         raise LowRankError(f"{min(dense & forced)} matches both 'dense' and 'compress'. Narrow one of the patterns.")
     candidates = [p for p in parameters if len(p.shape) > 1 and p.numel and p.name not in dense]
     if forced and not forced & {p.name for p in candidates}:
         raise LowRankError(f"'compress' matches only vectors, such as {min(forced)}. Only matrices can be compressed.")
     return [p for p in candidates if p.name in forced or (min(p.matrix_shape) >= THIN and "lora_" not in p.name)]
+
+
+def select_for_muon(parameters: Sequence[Parameter], settings: Settings) -> frozenset[str]:
+    """Hidden matrices, compressed or not, unless their groups say otherwise."""
+    if settings.rule != "muon":
+        return frozenset()
+    wanted = [p for p in parameters if (not p.embedding if p.use_muon is None else p.use_muon)]
+    return frozenset(p.name for p in wanted if len(p.shape) > 1 and min(p.matrix_shape) > 1)

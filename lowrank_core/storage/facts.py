@@ -1,10 +1,13 @@
 """What a checkpoint holds besides tensors. Every stored key is written out here, so that no renaming can change it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
+from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Clock
+from lowrank_core.planning.selection import Parameter
 from lowrank_core.stats import Stats
 
 Facts = dict[str, Any]
@@ -19,6 +22,7 @@ def describe(engine: Engine) -> Facts:
         "expected": [engine.expected_clip, engine.expected_loss_scale],
         "stats": _stored_stats(engine.stats),
         "structure": _structure(engine),
+        "muon": sorted(engine.plan.muon),
         "clocks": {shard.name: _stored_clock(clock) for batch, clock in clocks for shard in batch.shards},
         "recent_passes": list(engine.habits.recent_passes),
         "holding_steps": engine.habits.holding_steps,
@@ -42,6 +46,12 @@ def check_structure(engine: Engine, facts: Facts) -> None:
                 f"The checkpoint is of a different model: {name} is {then[1:] if then else 'not trained'} there, and "
                 f"{now[1:] if now else 'not trained'} here. Use the same model, or load the weights only."
             )
+    if differing := engine.plan.muon ^ set(facts.get("muon", [])):
+        rules = ("Adam", "Muon") if min(differing) in engine.plan.muon else ("Muon", "Adam")
+        raise LowRankError(
+            f"{min(differing)} has {rules[0]} in the checkpoint and {rules[1]} now. Use the 'rule' that the run began "
+            "with, or load the weights only."
+        )
     for name in current:
         if saved[name] != current[name]:
             raise LowRankError(
@@ -50,10 +60,14 @@ def check_structure(engine: Engine, facts: Facts) -> None:
             )
 
 
+def structure(trained: Sequence[Parameter], plan: Plan) -> dict[str, list[int]]:
+    """For each parameter, the rank (0 if dense), then the shape."""
+    ranks = {name: matrix.rank for name, matrix in plan.matrices.items()}
+    return {parameter.name: [ranks.get(parameter.name, 0), *parameter.shape] for parameter in trained}
+
+
 def _structure(engine: Engine) -> dict[str, list[int]]:
-    """For each trained parameter, the rank (0 if dense), then the shape."""
-    ranks = {name: plan.rank for name, plan in engine.plan.matrices.items()}
-    return {shard.name: [ranks.get(shard.name, 0), *shard.info.shape] for shard in engine.shards}
+    return structure([shard.info for shard in engine.shards], engine.plan)
 
 
 def _stored_stats(stats: Stats) -> Facts:

@@ -18,11 +18,13 @@ from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Shard
+from lowrank_core.planning.budget import make_plan
 from lowrank_core.spans import Span
 
-from .facts import check_structure, describe, restore_facts
+from .facts import Facts, check_structure, describe, restore_facts, structure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 is the same, without Muon."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
 Piece = dict[str, Any]
 
@@ -40,7 +42,7 @@ def _fields(engine: Engine) -> Iterator[tuple[Shard, dict[str, tuple[Span, Tenso
     """Writable views of what is the same on every node."""
     for batch in engine.parts.batches:
         for index, shard in enumerate(batch.shards):
-            yield shard, batch.state.shares(index)
+            yield shard, {name: share for state in batch.states for name, share in state.shares(index).items()}
 
 
 def save_piece(engine: Engine, remainders: bool = True) -> Piece:
@@ -102,11 +104,13 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
     def parts(name: str, field: str, among: Sequence[Piece] = pieces) -> list[dict[str, Any]]:
         return [piece["tensors"][name][field] for piece in among if field in piece["tensors"][name]]
 
-    residuals = engine.residuals()
     with on_every_rank():
         for piece in pieces:
             check_version(piece)
         facts = [json.loads(piece["facts"]) for piece in pieces]
+    _adopt_saved_plan(engine, facts[0])
+    residuals = engine.residuals()
+    with on_every_rank():
         check_structure(engine, facts[0])
         for shard, fields in _fields(engine):
             for field, (span, _) in fields.items():
@@ -116,8 +120,8 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
             by_node.setdefault(fact["node"], []).append(piece)
         readable = [
             node
-            for node, ttakers in by_node.items()
-            if all(covers(parts(s.name, "residual", ttakers), s.gradient_span) for s in residuals)
+            for node, its_pieces in by_node.items()
+            if all(covers(parts(s.name, "residual", its_pieces), s.gradient_span) for s in residuals)
         ]
     require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]}, SAME_CHECKPOINT)
     abandon_any_step(engine)
@@ -137,6 +141,18 @@ def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
     restore_facts(engine, facts[0])
 
 
+def _adopt_saved_plan(engine: Engine, facts: Facts) -> None:
+    """Collective. A run of version 1 with any 'compress' pattern compressed even what takes fewer bytes dense."""
+    if not engine.settings.compress:
+        return
+    infos = [shard.info for shard in engine.shards]
+    with on_every_rank():
+        plan = make_plan(infos, engine.settings, engine.layout.gradient_dtype.itemsize, guarded=False)
+    if all(gather_json(plan != engine.plan and structure(infos, plan) == facts["structure"])):
+        abandon_any_step(engine)
+        engine.build(plan)
+
+
 def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> tuple[list[int], float]:
     """The old nodes whose residuals this node takes over, and the weight that keeps the mean over nodes as it was.
 
@@ -144,8 +160,8 @@ def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> t
     """
     topology = engine.layout.topology
     can_read = [set(range(old_nodes)) for _ in range(topology.nodes)]
-    for node, ttakers in gather_json([topology.node, readable]):
-        can_read[node] &= set(ttakers)
+    for node, its_readable in gather_json([topology.node, readable]):
+        can_read[node] &= set(its_readable)
     takers: dict[int, int] = {}
     for old in range(old_nodes):
         if able := [node for node in range(topology.nodes) if old in can_read[node]]:

@@ -19,7 +19,7 @@ from lowrank_core.engine.compressor import BASES, ENERGIES, Arrival, Task
 from lowrank_core.engine.engine import Engine
 from lowrank_core.engine.matrices import MatrixBatch
 from lowrank_core.method.equalize import equalizer
-from lowrank_core.method.projection import as_factors
+from lowrank_core.method.projection import LEFT, as_factors
 from lowrank_core.method.reference import Reference
 from lowrank_core.patches import Patches
 from lowrank_core.planning import parcels
@@ -79,7 +79,11 @@ class Follower:
             for shard, *pair in zip(matrices.shards, *matrices.state.gather(*BASES).values()):
                 bases[shard.name] = [basis.to("cpu", torch.float64, copy=True) for basis in pair]
         scales = {name: plan.scale for name, plan in self._engine.plan.matrices.items()}
-        self._reference = Reference(bases, scales, settings.lr, settings.betas, settings.eps, settings.weight_decay)
+        muon = {
+            shard.name: shard.info.muon_shape for shard in self._engine.shards if shard.name in self._engine.plan.muon
+        }
+        adam = settings.lr, settings.betas, settings.eps, settings.weight_decay
+        self._reference = Reference(bases, scales, *adam, muon, settings.momentum)
         self._sides = self._next_sides()
 
     def _next_sides(self) -> dict[str, int | None]:
@@ -135,6 +139,8 @@ class Ledger:
         owned = {name: field.to("cpu", torch.float64) for name, field in more[0].items()}
         row_scales, column_scales = (equalizer(owned[name]) for name in ENERGIES)
         lefts, rights = as_factors(arrival.mean.to("cpu", torch.float64), owned[BASES[0]], owned[BASES[1]], task.side)
+        if task.side != LEFT:
+            lefts = lefts * (owned[ENERGIES[LEFT]] > 0)[..., None]
         correction = arrival.factor / task.factor
         correction = correction if task.side is None else min(correction, 1.0)
         for index, shard in enumerate(matrices.shards[matrices.state.owners.mine.slice]):

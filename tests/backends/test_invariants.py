@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lowrank_core.comm import link
-from lowrank_core.engine.compressor import BASES
+from lowrank_core.engine.compressor import BASES, ENERGIES
 from lowrank_tools.training.audit import (
     TOLERANCE,
     Follower,
@@ -71,7 +71,8 @@ def distance_from_adamw(backend, node_size):
     assert len(engine.plan.matrices) == 2
     engine.schedule.sides = lambda step: [None] * len(engine.matrices)
     for matrices in engine.matrices:
-        matrices.state.keep(dict.fromkeys(BASES, torch.eye(7).expand(matrices.state.owners.mine.length, 7, 7)))
+        identities = torch.eye(7).expand(matrices.state.owners.mine.length, 7, 7)
+        matrices.state.keep(dict.fromkeys(BASES, identities) | dict.fromkeys(ENERGIES, identities.sum(1)))
     for inputs in torch.randn(5, 12, 7):
         mine = inputs.chunk(dist.get_world_size())[dist.get_rank()]
         trainee.backward(lambda model, mine=mine: model(mine).square().mean())

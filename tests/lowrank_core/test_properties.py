@@ -13,8 +13,8 @@ import fsdp_lowrank
 from lowrank_core import devices
 from lowrank_core.comm import codec
 from lowrank_core.method import refresh as method
+from lowrank_core.method.adam import rotate_second_moment
 from lowrank_core.method.norm_sketch import CountSketch, bucket_count, draw_hashes, folds_of
-from lowrank_core.method.rules import rotate_second_moment
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.planning.selection import Parameter

@@ -1,0 +1,1 @@
+"""The quality benchmark: workloads, contestants, and one run of one on the other."""

@@ -1,0 +1,42 @@
+"""The contestants by name, and the ledger of their runs."""
+
+from pathlib import Path
+
+from benchmarks.harness.ledger import METHOD, Ledger, digest
+
+from . import rivals
+from .contestant import Contestant, Run
+from .ours import Ours
+from .training import train
+
+CONTESTANTS: dict[str, type[Contestant]] = {
+    "dense": Contestant,
+    "lowrank": Ours,
+    "powersgd": rivals.PowerSGD,
+    "1 bit": rivals.OneBit,
+    "2 bits": rivals.TwoBits,
+    "top-k": rivals.TopK,
+    "galore": rivals.GaLore,
+    "diloco": rivals.DiLoCo,
+}
+_HERE = "benchmarks/harness/panel"
+_TRAINING = (
+    *(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training")),
+    "lowrank_tools/data/tokens.py",
+    "lowrank_tools/training/models.py",
+)
+_RIVALS = (
+    f"{_HERE}/rivals.py",
+    *(f"lowrank_core/{name}.py" for name in ("comm/codec", "method/equalize", "method/refresh", "method/adam")),
+)
+
+
+def code_of(run: Run) -> str:
+    own = {"dense": (), "lowrank": (f"{_HERE}/ours.py", *METHOD)}.get(run.contestant, _RIVALS)
+    return digest((*_TRAINING, *own))
+
+
+def open_results(novels: Path, path: Path) -> Ledger:
+    return Ledger(
+        path, lambda run: train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed)), code_of
+    )
