@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.network import Network
-from benchmarks.harness.quality_run import TOKENS
+from benchmarks.harness.panel.workload import TOKENS
 from benchmarks.harness.speed_report import crossing, steps_to_a_common_loss
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units

@@ -31,6 +31,7 @@ def main() -> None:
     for backend, size, settings in layouts:
         ours = peak(model, 2 * size, Setup(backend, {"node_size": size} | settings))
         dense = peak(model, size, Setup(backend, dense=True)) if size > 1 else unsharded
+        muon = None if settings else peak(model, 2 * size, Setup(backend, {"node_size": size, "rule": "muon"}))
         rows.append(
             {
                 "Back end": backend + (", no residual" if settings else ""),
@@ -38,6 +39,7 @@ def main() -> None:
                 "lowrank": units.size(ours),
                 "AdamW on one such node": units.size(dense),
                 "Ratio": f"{ours / dense:.2f}",
+                "With Muon's rule": "" if muon is None else f"{muon / dense:.2f}",
             }
         )
         print(rows[-1], flush=True)

@@ -14,14 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowrank_core import devices
 from lowrank_core.engine.workspace import Workspace
 from lowrank_core.patches import Patches
-from lowrank_tools.training.models import PRESETS
 
 from .harness.counting import MATMULS
-from .harness.quality_run import Run, novels, train
+from .harness.panel.ours import Ours
+from .harness.panel.studies import WIDTHS, over_seeds
+from .harness.panel.training import train
 from .harness.tables import markdown, publish
 
-RUN = Run("lowrank", "tiny", lr=4.5e-3, beta1=0.8, embedding_lr_factor=4.0, budget=30)
-SEEDS = (0, 1, 2)
+RUN = replace(WIDTHS[128], contestant="lowrank")
 TF32_DROPPED_BITS = 13
 
 
@@ -66,8 +66,7 @@ def main() -> None:
     torch.set_num_threads(1)
     for label, dtype in (("fp32", None), ("TF32", torch.float32), ("TF32, and bf16 for gradients", torch.bfloat16)):
         with Patches() if dtype is None else tensor_cores(dtype):
-            runs = [replace(RUN, seed=seed) for seed in SEEDS]
-            losses[label] = [train(run, novels(data, PRESETS[run.model], run.seed))["loss"] for run in runs]
+            losses[label] = [train(run, Ours, run.workload.corpus(data, run.seed))["loss"] for run in over_seeds(RUN)]
         print(label, losses[label], flush=True)
     rows = [
         {

@@ -12,18 +12,18 @@ from lowrank_tools.planner.shapes import describe_model
 from lowrank_tools.planner.step_cost import step_cost
 
 from .harness.counting import Counts, count_steps
+from .harness.gpu_step import LAYOUTS
 from .harness.one_rank import stand_in_topology
 from .harness.tables import markdown, publish
 
 NODES, NODE_SIZE, TOKENS = 4, 8, 16384
 CYCLE = 6
 """Steps in which every basis is refreshed a whole number of times."""
-LAYOUTS = {"fsdp2": "FSDP2", "zero": "ZeRO"}
 
 
-def count(model: str, backend: str, nodes: int = NODES, node_size: int = NODE_SIZE) -> list[Counts]:
+def count(model: str, backend: str, nodes: int = NODES, node_size: int = NODE_SIZE, rule: str = "adam") -> list[Counts]:
     topology = stand_in_topology(nodes, node_size)
-    return count_steps(describe_model(model).parameters, backend, topology, CYCLE, max_grad_norm=1.0)
+    return count_steps(describe_model(model).parameters, backend, topology, CYCLE, rule=rule, max_grad_norm=1.0)
 
 
 def main() -> None:
@@ -32,9 +32,10 @@ def main() -> None:
     h100 = planner.read_hardware(parser.parse_args(["7b", "--link", "10Gbps"]))
     for model in ("1b", "7b"):
         shape = describe_model(model)
-        plan, work = make_plan(shape.parameters, read_settings({}), 2), Workload(shape, TOKENS, 2, h100)
-        for backend, label in LAYOUTS.items():
-            steps = count(model, backend)
+        work = Workload(shape, TOKENS, 2, h100)
+        for label, (backend, rule) in LAYOUTS.items():
+            plan = make_plan(shape.parameters, read_settings({"rule": rule}), 2)
+            steps = count(model, backend, rule=rule)
             mean, most = Counts.over(steps, fmean), Counts.over(steps, max)
             planned = step_cost(shape.parameters, plan, NODE_SIZE, rounded_weights=backend == "zero")
             rows.append(

@@ -7,18 +7,21 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness.cluster import Cluster
-from benchmarks.harness.quality_run import VALIDATION_WINDOWS, novels
+from benchmarks.harness.panel.studies import PANEL
+from benchmarks.harness.panel.training import VALIDATION_WINDOWS
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools.data.tokens import Windows
 from lowrank_tools.training import models
 from lowrank_tools.training.backends import Setup, prepare
 
 WORKERS, STEPS = 4, 600
+NOVELS = PANEL["Llama"].workload
+"""Its vocabulary and windows are those of `micro`."""
 
 
 def train(data: Path, dense: bool, apart: bool) -> float:
     preset, rank = models.PRESETS["micro"], dist.get_rank()
-    corpus, share = novels(data, preset, 0), preset.batch_size // WORKERS
+    corpus, share = NOVELS.corpus(data, 0), preset.batch_size // WORKERS
     quarter = len(corpus.train.tokens) // WORKERS
     own = Windows(corpus.train.tokens[rank * quarter : (rank + 1) * quarter], preset.sequence_length, 0)
     setup = Setup("ddp", {"betas": preset.betas, "weight_decay": 0.0, "max_grad_norm": 1.0}, dense)
@@ -40,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.txt.gz and valid.txt.gz")
     data, rows = parser.parse_args().data, []
-    novels(data, models.PRESETS["micro"], 0)
+    NOVELS.corpus(data, 0)
     with Cluster(WORKERS) as cluster:
         for label, apart in (("all novels", False), ("its own novels", True)):
             adamw, ours = (sum(cluster.run(train, data, dense, apart)) / WORKERS for dense in (True, False))

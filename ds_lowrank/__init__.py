@@ -1,4 +1,4 @@
-"""lowrank for DeepSpeed. Import this, and name "LowRankAdam" as the optimizer's type in the config."""
+"""lowrank for DeepSpeed. Import this, and name "LowRankAdam" or "LowRankMuon" as the optimizer's type in the config."""
 
 from lowrank_core import LowRankError
 

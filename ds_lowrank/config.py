@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.settings import Settings, check_optimizer_section
+from lowrank_core.deepspeed_params import check_optimizer_section
+from lowrank_core.settings import Settings
 
-NAME = "LowRankAdam"
+NAME, MUON_NAME = "LowRankAdam", "LowRankMuon"
 
 _PARALLELISM = "lowrank is data-parallel only. Remove it, and use ZeRO stage 3 for a model that is too large."
 _REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
@@ -38,7 +39,7 @@ def lookup(config: Any, path: str) -> Any:
 
 
 def names_lowrank(config: dict[str, Any]) -> bool:
-    return str(lookup(config, "optimizer.type")).lower() == NAME.lower()
+    return str(lookup(config, "optimizer.type")).lower() in (NAME.lower(), MUON_NAME.lower())
 
 
 def refuse_unsupported(config: dict[str, Any]) -> None:

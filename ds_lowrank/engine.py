@@ -9,14 +9,21 @@ from torch import Tensor
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
+from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import adamw_groups
 
 from . import _huggingface, checkpoint
-from ._deepspeed import EngineSeams, gather_after_current_stream
+from ._deepspeed import EngineSeams, full_shape, gather_after_current_stream, is_partitioned
 from .config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from .optimizer import LowRankAdam
 from .stage3 import partition_group, stage3_layout
+
+
+def _not_replaceable(kind: str) -> LowRankError:
+    return LowRankError(
+        f"lowrank takes the place of AdamW or of DeepSpeed's Muon, and this script uses {kind}. Switch it to AdamW."
+    )
 
 
 class LowRankEngine(EngineSeams):
@@ -26,7 +33,7 @@ class LowRankEngine(EngineSeams):
     _inside_no_sync = False
 
     imposed: ClassVar[dict[str, Any] | None] = None
-    """Set by `lowrank run`: settings with which to replace whatever Adam a script names."""
+    """Set by `lowrank run`: settings with which to replace whatever Adam or Muon a script names."""
 
     @classmethod
     def wanted(cls, config: dict[str, Any], optimizer: Any) -> bool:
@@ -79,14 +86,34 @@ class LowRankEngine(EngineSeams):
         given = given(model_parameters) if callable(given) else given
         if isinstance(given, LowRankAdam):
             return given
-        kind = type(given).__name__ if given else str(lookup(self.config_dict, "optimizer.type"))
-        if kind.lower() not in (
-            ("adamw", "fusedadam", "deepspeedcpuadam") if given else ("adamw", "adam", NAME.lower())
-        ):
-            raise LowRankError(f"lowrank takes the place of AdamW, and this script uses {kind}. Switch it to AdamW.")
-        if given:  # The groups stay the same objects, so an LR scheduler that was made for them still works.
-            return LowRankAdam(adamw_groups(given), **self.imposed or {})
-        return LowRankAdam(model_parameters, **{**(self.optimizer_params() or {}), **(self.imposed or {})})
+        if given:
+            return self._in_place_of(given)
+        kind = str(lookup(self.config_dict, "optimizer.type"))
+        params = (self.optimizer_params() or {}) | (self.imposed or {})
+        if kind.lower() in MUON_TYPES:
+            muon = MuonParams(params)
+            return LowRankAdam(muon.groups(model_parameters, self._hidden_matrices()), **muon.settings)
+        if kind.lower() not in ("adamw", "adam", NAME.lower()):
+            raise _not_replaceable(kind)
+        return LowRankAdam(model_parameters, **params)
+
+    def _in_place_of(self, given: Any) -> LowRankAdam:
+        """The groups stay the same objects, so an LR scheduler that was made for them still works."""
+        kind, settings = type(given).__name__, self.imposed or {}
+        if kind == "MuonWithAuxAdam":
+            for group in given.param_groups:
+                group.setdefault("adjust_lr_fn", "original")
+            settings = MuonParams(settings).settings
+        elif kind.lower() not in ("adamw", "fusedadam", "deepspeedcpuadam"):
+            raise _not_replaceable(kind)
+        return LowRankAdam(adamw_groups(given), **settings)
+
+    def _hidden_matrices(self) -> set[Tensor]:
+        return {
+            param
+            for name, param in self.module.named_parameters()
+            if gets_muon(name, len(full_shape(param)) if is_partitioned(param) else param.ndim)
+        }
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         self.optimizer.engine.backward_ended()  # The last one may have raised an exception.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from lowrank_core.deepspeed_params import without_adam_keys
 from lowrank_core.optimizer import LowRankOptimizer
-from lowrank_core.settings import without_adam_keys
 
 from . import _huggingface
 

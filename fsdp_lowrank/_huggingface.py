@@ -25,6 +25,11 @@ def _ours(optimizer: Any) -> bool:
     return isinstance(innermost(optimizer), LowRankOptimizer)
 
 
+def _distinct(optimizers: Any) -> list[Any]:
+    """The members of a joint optimizer count as one."""
+    return list(dict.fromkeys(map(innermost, optimizers)))
+
+
 def _save(optimizer: Any, checkpoint: str, index: int = 0) -> None:
     write_rank_record(
         Path(checkpoint, f"optimizer_{index}_lowrank"), rank_record(innermost(optimizer), None, frozen=False)
@@ -39,7 +44,9 @@ _around = LIBRARY_PATCHES.around
 
 
 def prepared_optimizers(accelerator: Any) -> list[Any]:
-    return [] if "DEEPSPEED" in str(accelerator.distributed_type) else [*map(innermost, accelerator._optimizers)]
+    if "DEEPSPEED" in str(accelerator.distributed_type):
+        return []
+    return _distinct(accelerator._optimizers)
 
 
 def rebind_steps(accelerator: Any) -> None:
@@ -80,7 +87,7 @@ def _redirect_accelerate(module: Any, clip: Clip) -> None:
         ours: Callable[..., None], stock: Any, folder: str, models: Any, optimizers: Any, *args: Any, **kwargs: Any
     ) -> Any:
         result = stock(folder, models, [each for each in optimizers if not _ours(each)], *args, **kwargs)
-        for index, optimizer in enumerate(filter(_ours, optimizers)):
+        for index, optimizer in enumerate(filter(_ours, _distinct(optimizers))):
             ours(optimizer, folder, index)
         return result
 

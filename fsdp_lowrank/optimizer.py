@@ -18,6 +18,7 @@ from lowrank_core.devices import has_streams, upload
 from lowrank_core.engine.engine import is_finite
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
+from lowrank_core.stats import innermost
 
 from . import _huggingface, _torch
 from .ddp import SilentDDP
@@ -168,5 +169,9 @@ def _clip(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor
 
 
 def _unscale(optimizer: torch.optim.Optimizer, inverse_scale: Tensor) -> bool | None:
-    inner = getattr(optimizer, "optimizer", optimizer)
-    return inner.unscale(float(inverse_scale)) if isinstance(inner, WrappedOptimizer) else None
+    if not isinstance(innermost(optimizer), WrappedOptimizer):
+        return None
+    layer: Any = optimizer
+    while not hasattr(layer, "unscale"):
+        layer = layer.optimizer
+    return layer.unscale(float(inverse_scale))

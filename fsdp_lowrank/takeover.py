@@ -1,4 +1,4 @@
-"""`enable`: lowrank in the place of an AdamW that Trainer, Accelerate or someone else's script makes."""
+"""`enable`: lowrank in the place of the AdamW or Muon that Trainer, Accelerate or someone else's script makes."""
 
 import importlib.util
 import weakref
@@ -17,11 +17,12 @@ from lowrank_core.settings import read_settings
 
 from . import _huggingface, _torch
 from .fsdp2 import reshard
+from .joint import Joint, Member
 from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
 
 
 def enable(**settings: Any) -> ExitStack:
-    """From here on, each `torch.optim.AdamW` turns into lowrank's optimizer once its model has been sharded.
+    """From here on, each `torch.optim.AdamW` or `Muon` turns into lowrank's optimizer once its model is sharded.
 
     That is at the end of `Accelerator.prepare`, or else at the first forward pass. It keeps its parameter groups and
     its scheduler. Any other optimizer raises an error when it steps. A `with` block on the result limits all this.
@@ -33,10 +34,12 @@ def enable(**settings: Any) -> ExitStack:
     patches.callback(takeover.stop_waiting)
     patches.keep(register_optimizer_step_pre_hook(_refuse_dense))
 
-    @patches.around(torch.optim.AdamW, "__init__")
-    def init(stock: Any, adamw: torch.optim.AdamW, *args: Any, **kwargs: Any) -> None:
-        stock(adamw, *args, **kwargs)
-        takeover.wait_for_model(adamw)
+    def init(stock: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        stock(optimizer, *args, **kwargs)
+        takeover.wait_for_model(optimizer)
+
+    for kind in (torch.optim.AdamW, torch.optim.Muon):
+        patches.around(kind, "__init__")(init)
 
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
@@ -47,9 +50,8 @@ def enable(**settings: Any) -> ExitStack:
         def prepare(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             result = stock(accelerator, *args, **kwargs)
             models.update(each for each in (result if len(args) > 1 else [result]) if isinstance(each, nn.Module))
-            for optimizer in _huggingface.prepared_optimizers(accelerator):
-                for model in models:
-                    takeover.offer(model, optimizer)
+            for model in models:
+                takeover.offer(model, _huggingface.prepared_optimizers(accelerator))
             _huggingface.rebind_steps(accelerator)
             return result
 
@@ -57,22 +59,23 @@ def enable(**settings: Any) -> ExitStack:
 
 
 def _refuse_dense(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if not isinstance(optimizer, LowRankOptimizer):
+    if not isinstance(optimizer, LowRankOptimizer | Member):
         raise LowRankError(
             f"lowrank is switched on, but {type(optimizer).__name__} is about to take a dense step. It replaces only a "
-            "torch.optim.AdamW that is made after fsdp_lowrank.enable, for the parameters of one model (in Trainer, "
-            'optim="adamw_torch"). With DeepSpeed, name LowRankAdam in the config.'
+            "torch.optim.AdamW or Muon that is made after fsdp_lowrank.enable, for the parameters of one model (in "
+            'Trainer, optim="adamw_torch"). With DeepSpeed, name LowRankAdam in the config.'
         )
 
 
 class _Takeover:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
-        self._waiting: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._waiting: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
+        """In the order in which they were made, which is the same on every rank."""
         self._hook: Any = None
 
-    def wait_for_model(self, adamw: torch.optim.AdamW) -> None:
-        self._waiting.add(adamw)
+    def wait_for_model(self, optimizer: torch.optim.Optimizer) -> None:
+        self._waiting[optimizer] = None
         self._hook = self._hook or nn.modules.module.register_module_forward_pre_hook(self._before_forward)
 
     def stop_waiting(self) -> None:
@@ -83,27 +86,66 @@ class _Takeover:
         if not self._waiting or is_deepspeed_engine(model):
             self.stop_waiting()
         elif torch.is_grad_enabled():
-            for adamw in list(self._waiting):
-                self.offer(model, adamw)
+            self.offer(model, list(self._waiting))
 
-    def offer(self, model: nn.Module, adamw: Any) -> None:
-        if adamw not in self._waiting:
+    def offer(self, model: nn.Module, ready: list[Any]) -> None:
+        """If one of the `ready` optimizers is for `model`, all that are for it become lowrank's."""
+        if not any(each in self._waiting for each in ready):
             return
         reshard(model)
-        if not {param for group in adamw.param_groups for param in group["params"]} <= set(model.parameters()):
+        parameters = set(model.parameters())
+        optimizers = [each for each in self._waiting if _parameters(each) <= parameters]
+        if not any(each in ready for each in optimizers):
             return
-        self._waiting.remove(adamw)
+        for each in optimizers:
+            del self._waiting[each]
         use_device_of(model)
         with on_every_rank():
-            groups, saved = adamw_groups(adamw), adamw.param_groups[0].pop("lowrank", None)
-            if not saved and any(state.get("step", 0) > 0 for state in adamw.state.values()):
-                raise LowRankError("AdamW's moments cannot carry over to lowrank. Load the checkpoint's weights only.")
-            # The object itself changes, because the script and its scheduler hold it.
-            adamw.__class__ = WrappedOptimizer
-            WrappedOptimizer.__init__(adamw, groups, **self._settings)
-        _torch.forget_scheduler_wrapper(adamw)
-        adamw.attach(model)
-        if saved:  # AdamW.load_state_dict was given lowrank's state, and kept it with the groups.
-            adamw.load_state_dict({"param_groups": [groups[0] | {"lowrank": saved}, *groups[1:]]})
+            saved = _take_saved_state(optimizers)
+            ours = self._convert(optimizers)
+        for each in optimizers:
+            _torch.forget_scheduler_wrapper(each)
+        ours.attach(model)
+        if saved:
+            ours.load_state_dict({"param_groups": [ours.param_groups[0] | {"lowrank": saved}, *ours.param_groups[1:]]})
         if not self._waiting:
             self.stop_waiting()
+
+    def _convert(self, optimizers: list[Any]) -> WrappedOptimizer:
+        """The objects themselves change, because the script and its schedulers hold them."""
+        if sum(len(_parameters(each)) for each in optimizers) > len(set().union(*map(_parameters, optimizers))):
+            raise LowRankError(
+                "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
+            )
+        groups = [group for each in optimizers for group in adamw_groups(each)]
+        if any(isinstance(each, torch.optim.Muon) for each in optimizers):
+            return self._with_muon(optimizers)
+        if len(optimizers) > 1:
+            return Joint(optimizers, **self._settings)
+        (adamw,) = optimizers
+        adamw.__class__ = WrappedOptimizer
+        WrappedOptimizer.__init__(adamw, groups, **self._settings)
+        return adamw
+
+    def _with_muon(self, optimizers: list[Any]) -> Joint:
+        if self._settings.get("rule", "muon") != "muon" or "momentum" in self._settings:
+            raise LowRankError("'rule' and 'momentum' are taken from the script's Muon. Remove them from the settings.")
+        for each in optimizers:
+            for group in each.param_groups:
+                group["use_muon"] = isinstance(each, torch.optim.Muon)
+        return Joint(optimizers, **self._settings | {"rule": "muon"})
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"]}
+
+
+def _take_saved_state(optimizers: list[Any]) -> Any:
+    """A stock `load_state_dict` that was given lowrank's state has kept it with the groups."""
+    saved = optimizers[0].param_groups[0].pop("lowrank", None)
+    states = [state for each in optimizers for state in each.state.values()]
+    if not saved and any(state.get("step", 0) > 0 or "momentum_buffer" in state for state in states):
+        raise LowRankError(
+            "AdamW's moments cannot carry over to lowrank, nor can Muon's. Load the checkpoint's weights only."
+        )
+    return saved

@@ -139,8 +139,12 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _commit(self) -> None:
-        self.step_was_skipped = not self.engine.commit(self.param_groups, self._clip_limit(), self._loss_scale)
+        self.step_was_skipped = not self.engine.commit(self._hyperparameters(), self._clip_limit(), self._loss_scale)
         self._forget_step()
+
+    def _hyperparameters(self) -> list[dict[str, Any]]:
+        """For the step that is being committed."""
+        return self.param_groups
 
     def _clip_limit(self) -> float | None:
         """The lower of the setting and of what this step has been asked for. 0 stands for none."""

@@ -124,33 +124,6 @@ def check_muon_options(group: Mapping[str, Any]) -> None:
             raise LowRankError(f"A parameter group's {key!r} is {group[key]!r}. It must be {wanted}.")
 
 
-# Keys of DeepSpeed's Adam. Those with a value here have no other that lowrank could honour.
-_ADAM_KEYS = {
-    "torch_adam": None,
-    "fp32_optimizer_states": None,
-    "adam_w_mode": True,
-    "bias_correction": True,
-    "amsgrad": False,
-}
-
-
-def check_optimizer_section(section: Mapping[str, Any]) -> None:
-    """DeepSpeed ignores a setting that stands beside "params" in its config."""
-    if stray := [key for key in section if key not in ("type", "params", "legacy_fusion")]:
-        raise LowRankError(
-            f'The config\'s optimizer has the key {stray[0]!r}. Put settings inside "params", or remove it.'
-        )
-
-
-def without_adam_keys(given: Mapping[str, Any]) -> dict[str, Any]:
-    for key, only in _ADAM_KEYS.items():
-        if only is not None and given.get(key, only) != only:
-            raise LowRankError(
-                f"LowRankAdam works as AdamW does with {key!r} set to {str(only).lower()}. Remove the key."
-            )
-    return {key: value for key, value in given.items() if key not in _ADAM_KEYS}
-
-
 def read_settings(given: Mapping[str, Any]) -> Settings:
     """Check what a user wrote, and fill in the preset and the defaults. `None` stands for the default."""
     types = {field.name: str(field.type) for field in fields(Settings)}

@@ -91,9 +91,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     facts |= {"optimizer": "adamw" if setup.dense else "lowrank", "backend": setup.backend, "dtype": setup.dtype}
     facts |= {"workers": world_size(), "nodes": world_size() // resolve_node_size(setup.settings.get("node_size"))}
     facts |= {"steps": recipe.steps, "batch_size": recipe.batch_size, "settings": setup.settings}
-    trainee = prepare(
-        model, setup, lambda m: models.parameter_groups(m, setup.settings["lr"], recipe.embedding_lr_factor)
-    )
+    trainee = prepare(model, setup, recipe.groups_for(model))
     if not setup.dense:
         facts["ranks"] = {name: plan.rank for name, plan in trainee.optimizer.engine.plan.matrices.items()}
     say(

@@ -9,7 +9,11 @@ from lowrank_tools.training.launch import process_group
 
 from .python_source import write_source
 
-CONTESTANTS = {"AdamW": "--optimizer adamw", "lowrank": "--optimizer lowrank"}
+CONTESTANTS = {
+    "AdamW": "--optimizer adamw",
+    "lowrank": "--optimizer lowrank",
+    "lowrank, Muon": "--optimizer lowrank --set rule=muon",
+}
 RATES = (1e-3, 3e-3)
 FULL = "--model 60m --vocabulary 32000 --steps 800 --batch-size 128 --micro-batch-size 128 --dtype bf16"
 SMOKE = "--model micro --vocabulary 300 --steps 3 --batch-size 2 --sequence-length 16 --eval-sequences 2"

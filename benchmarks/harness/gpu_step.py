@@ -21,6 +21,7 @@ TOKENS, SEQUENCE_LENGTH = 16384, 2048
 WARM_UP, CYCLE = 3, 6
 CASES = [("1b", 1, 1), ("7b", 4, 8)]
 """Model, nodes and ranks a node."""
+LAYOUTS = {"FSDP2": ("fsdp2", "adam"), "ZeRO": ("zero", "adam"), "FSDP2, Muon": ("fsdp2", "muon")}
 
 
 def table(smoke: bool) -> list[dict[str, str]]:
@@ -29,8 +30,8 @@ def table(smoke: bool) -> list[dict[str, str]]:
         parameters = describe_model(model).parameters
         passes = _forward_and_backward(model, device, *((64, 32) if smoke else (TOKENS, SEQUENCE_LENGTH)))
         adamw = _fused_adamw(parameters, node_size, device)
-        for backend, label in (("fsdp2", "FSDP2"), ("zero", "ZeRO")):
-            start_up, step = _lowrank(parameters, backend, nodes, node_size, device)
+        for label, (backend, rule) in LAYOUTS.items():
+            start_up, step = _lowrank(parameters, backend, rule, nodes, node_size, device)
             rows.append(
                 {
                     "Model": f"`{model}`, {'whole' if node_size == 1 else f'a rank of {nodes} × {node_size}'}, {label}",
@@ -78,13 +79,13 @@ def _fused_adamw(parameters: Sequence[Parameter], node_size: int, device: torch.
 
 
 def _lowrank(
-    parameters: Sequence[Parameter], backend: str, nodes: int, node_size: int, device: torch.device
+    parameters: Sequence[Parameter], backend: str, rule: str, nodes: int, node_size: int, device: torch.device
 ) -> tuple[float, float]:
     """The seconds of start-up, and of a step from its first gradient on. Nothing of it hides behind a backward pass."""
     gc.collect()
     with _loopback():
         began = time.perf_counter()
-        rank = OneRank(parameters, backend, stand_in_topology(nodes, node_size), device, max_grad_norm=1.0)
+        rank = OneRank(parameters, backend, stand_in_topology(nodes, node_size), device, rule=rule, max_grad_norm=1.0)
         torch.get_device_module(device).synchronize()
         start_up, times = time.perf_counter() - began, []
         for _ in range(WARM_UP + CYCLE):

@@ -4,14 +4,15 @@ import hashlib
 import json
 import random
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 LONGEST_FILE = 200_000
+EVERYWHERE = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
-def write_source(path: Path, characters: int) -> None:
+def write_source(path: Path, characters: int, folders: Sequence[str] = EVERYWHERE) -> None:
     """One document for each distinct file, in a fixed random order. Very long ones are mostly generated tables."""
-    folders = {sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")}
     files, seen = sorted({file for folder in folders for file in Path(folder).rglob("*.py")}), set()
     random.Random(0).shuffle(files)
     with path.open("w", encoding="utf-8") as documents:

@@ -21,6 +21,11 @@ from .node_state import NodeState, State
 from .rule import Cores, Hyperparameters, Rule, decay
 
 
+def matrices_a_round(numel: int, ranks: int, block_elements: int) -> int:
+    """At least one for each rank."""
+    return ranks * max(1, block_elements // ranks // numel)
+
+
 class MuonRule(Rule):
     @cached_property
     def own_states(self) -> list[NodeState]:
@@ -44,9 +49,8 @@ class MuonRule(Rule):
             self._step(members, own_rows, group, masters)
 
     def _rounds(self) -> Iterator[Span]:
-        """At least one matrix for each rank."""
-        ranks, everyone = size(self._workspace.node), Span(0, len(self._shards))
-        at_once = ranks * max(1, self._workspace.tactics.block_elements // ranks // self._plan.numel)
+        everyone, workspace = Span(0, len(self._shards)), self._workspace
+        at_once = matrices_a_round(self._plan.numel, size(workspace.node), workspace.tactics.block_elements)
         for first in range(0, everyone.stop, at_once):
             yield Span(first, first + at_once).overlap(everyone)
 

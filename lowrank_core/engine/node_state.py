@@ -69,6 +69,8 @@ class NodeState:
 
     def keep(self, owned: State) -> None:
         """Take back these fields from their owners. Collective in the node."""
+        if not owned:
+            return
         ranks, widths = size(self._group), [self.padded[name].shape[1] for name in owned]
         wholes = [pad_to(field.flatten(1), ranks * width) for field, width in zip(owned.values(), widths)]
         parts = [[even_share(ranks * width, ranks, rank) for rank in range(ranks)] for width in widths]

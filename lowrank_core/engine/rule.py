@@ -21,7 +21,7 @@ Hyperparameters = Mapping[str, Any]
 
 
 class Cores(NamedTuple):
-    """What has arrived, on its owners: each matrix is left_basis @ values @ right_basis.T, in the rows that are live."""
+    """What has arrived, on its owners: each matrix is left_basis @ values @ right_basis.T, in its live rows."""
 
     values: Tensor
     left_basis: Tensor

@@ -10,6 +10,7 @@ from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.errors import LowRankError
 from lowrank_core.optimizer import LowRankOptimizer
+from lowrank_core.stats import innermost
 
 from . import pieces
 from .folders import SUFFIX, read_newest_save, write_save
@@ -17,12 +18,12 @@ from .folders import SUFFIX, read_newest_save, write_save
 
 def save_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, extra: Any = None) -> None:
     """Save the model's weights, the optimizer and `extra` (tensors and plain values). Every rank calls this."""
-    write_rank_record(Path(folder), rank_record(optimizer, extra))
+    write_rank_record(Path(folder), rank_record(innermost(optimizer), extra))
 
 
 def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, *, weights_only: bool = False) -> Any:
     """Restore the model's weights and, unless `weights_only`, the optimizer. Returns `extra`. Every rank calls this."""
-    return restore(Path(folder), optimizer, not weights_only, strict=True)["extra"]
+    return restore(Path(folder), innermost(optimizer), not weights_only, strict=True)["extra"]
 
 
 def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
+from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, without_adam_keys
 from lowrank_core.optimizer import GROUP_SETTINGS
-from lowrank_core.settings import without_adam_keys
 from lowrank_tools import units
 from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload
 from lowrank_tools.planner.shapes import describe_model
@@ -78,21 +78,20 @@ def read_hardware(args: argparse.Namespace) -> Hardware:
 def predict(args: argparse.Namespace) -> dict[str, Any]:
     hardware = read_hardware(args)
     config = read_config(args.config) if args.config else {}
-    theirs = section(section(config, "optimizer"), "params")
-    if str(section(config, "optimizer").get("type")).lower() != "lowrankadam":
-        theirs = {key: value for key, value in theirs.items() if key in GROUP_SETTINGS}
-    params = without_adam_keys(theirs) | dict(args.set)
+    kind, params = _switched_over(section(config, "optimizer"))
+    params |= dict(args.set)
+    settings = MuonParams(without_auto(params)).settings if kind == "LowRankMuon" else without_auto(params)
     work = Workload(describe_model(args.model), args.tokens_per_device, DTYPES[args.dtype].itemsize, hardware)
 
     # The simplest layout that fits. Stage 3 on single devices would gather weights over the slow link.
     stages = (2, 3) if hardware.node_size > 1 else (2,)
     choices: list[tuple[int, dict[str, Any]]] = [(s, extra) for extra in ({}, {"offload": True}) for s in stages]
-    estimates = [(s, extra, work.lowrank(f"zero{s}", without_auto(params) | extra)) for s, extra in choices]
+    estimates = [(s, extra, work.lowrank(f"zero{s}", settings | extra)) for s, extra in choices]
     stage, extra, ours = next((each for each in estimates if each[2].memory <= hardware.memory), estimates[-1])
     across_nodes = work.dense(False, args.dense_overlap).memory > hardware.memory
     dense = work.dense(across_nodes, args.dense_overlap)
 
-    optimizer = {"type": "LowRankAdam", "params": params | extra}
+    optimizer = {"type": kind, "params": params | extra}
     zero = section(config, "zero_optimization") | {"stage": stage}
     if stage == 3:
         zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)
@@ -111,6 +110,16 @@ def predict(args: argparse.Namespace) -> dict[str, Any]:
         "verdict": _verdict(ours, dense, hardware, offload=bool(extra)),
         "deepspeed_config": config | {"optimizer": optimizer, "zero_optimization": zero},
     }
+
+
+def _switched_over(optimizer: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """lowrank's type for a config's optimizer, and the params that carry over to it."""
+    kind, params = str(optimizer.get("type")).lower(), section(optimizer, "params")
+    if kind in MUON_TYPES:
+        return "LowRankMuon", without_adam_keys(params)
+    if kind == "lowrankadam":
+        return "LowRankAdam", without_adam_keys(params)
+    return "LowRankAdam", {key: value for key, value in params.items() if key in GROUP_SETTINGS}
 
 
 def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from .arguments import add_settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
-    parser.add_argument("script", type=Path, help="a Python script that trains with AdamW")
+    parser.add_argument("script", type=Path, help="a Python script that trains with AdamW or Muon")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
 
 

@@ -86,6 +86,7 @@ class Hardware:
         """As if nothing overlapped: not the host with the device, nor projecting with the backward pass."""
         launches = (cost.kernels + cost.node_collectives) * self.kernel_seconds
         matmuls = cost.matmul_operations / (self.tensor_flops if tensor_cores else self.plain_flops)
+        matmuls += cost.bf16_operations / self.flops
         transfers = cost.memory_bytes / self.memory_speed + cost.node_bytes / self.node_link
         return launches + matmuls + cost.fp64_operations / self.plain_flops + transfers
 
@@ -140,6 +141,7 @@ class Workload:
         chosen, matrices = read_settings(settings), plan.matrices.values()
         compressed = sum(m.rows * m.columns for m in matrices)
         state = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices) + 2 * (self.shape.numel - compressed)
+        state += sum(m.numel - 2 * m.rank**2 for m in matrices if m.muon_shape)
         state += compressed * (chosen.residual and not chosen.offload)
         state -= self.shape.numel * (chosen.offload and self.element_size < 4)
         memory = (

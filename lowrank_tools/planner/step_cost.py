@@ -6,9 +6,13 @@ The rates are those that `python -m benchmarks.step_counts` counts on the engine
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lowrank_core.devices import ACCELERATOR
+from lowrank_core.engine.muon_rule import matrices_a_round
+from lowrank_core.method import muon
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.parcels import make_batches
 from lowrank_core.planning.selection import Parameter
+from lowrank_core.spans import ceil_div
 
 
 class Rates(NamedTuple):
@@ -32,6 +36,9 @@ KERNELS_A_BATCH, KERNELS_A_MATRIX, KERNELS_FOR_ROUNDING, KERNELS_FOR_SHARING = 1
 COLLECTIVES_A_BATCH, OTHER_COLLECTIVES = 7.4, 4
 THIN_OPERATIONS, FP64_OPERATIONS = 4.6, 3
 """For each element of an owned basis, and of a sketch, times the rank."""
+MUON_MEMORY, MUON_RECEIVED = 190, 4
+"""Bytes for each element of this rank's share of Muon's matrices."""
+MUON_KERNELS_A_ROUND, MUON_COLLECTIVES_A_ROUND = 60, 2
 
 
 class StepCost(NamedTuple):
@@ -41,10 +48,37 @@ class StepCost(NamedTuple):
     node_bytes: float
     matmul_operations: float
     fp64_operations: float
+    bf16_operations: float = 0
 
 
 def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
     """The mean over steps. `rounded_weights` is for 16-bit shards with fp32 master weights, as ZeRO has them."""
+    costs = _compressing(parameters, plan, node_size, rounded_weights), _orthogonalizing(parameters, plan, node_size)
+    return StepCost(*map(sum, zip(*costs)))
+
+
+def _orthogonalizing(parameters: Sequence[Parameter], plan: Plan, node_size: int) -> StepCost:
+    rounds = weights = operations = 0.0
+    for members in make_batches(parameters, plan, {}):
+        matrix = plan.matrices[members[0].name]
+        if matrix.muon_shape is not None:
+            shorter, longer = sorted(matrix.muon_shape)
+            share = len(members) * matrix.numel / node_size
+            rounds += ceil_div(len(members), matrices_a_round(matrix.numel, node_size, ACCELERATOR.block_elements))
+            weights += share
+            operations += muon.OPTIONS["ns_steps"] * share * (4 * shorter + 2 * shorter**2 / longer)
+    return StepCost(
+        kernels=MUON_KERNELS_A_ROUND * rounds,
+        node_collectives=MUON_COLLECTIVES_A_ROUND * rounds * (node_size > 1),
+        memory_bytes=MUON_MEMORY * weights,
+        node_bytes=MUON_RECEIVED * weights * (1 - 1 / node_size),
+        matmul_operations=0,
+        fp64_operations=0,
+        bf16_operations=operations,
+    )
+
+
+def _compressing(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
     weights = right_bases = owned_bases = sketches = matmuls = fp64 = 0.0
     for matrix in plan.matrices.values():
         share = matrix.rows * matrix.columns / node_size

@@ -4,14 +4,18 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_size
-from lowrank_core.settings import check_optimizer_section, read_settings, without_adam_keys
+from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, check_optimizer_section, gets_muon, without_adam_keys
+from lowrank_core.planning.selection import clean_name
+from lowrank_core.settings import read_settings
 from lowrank_core.spans import ceil_div
 
-from .backends import Setup
+from .backends import Groups, Setup
 from .config_file import read_config, section, without_auto
-from .models import PRESETS, Preset
+from .models import PRESETS, Preset, parameter_groups
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,20 @@ class Recipe:
     sequence_length: int
     embedding_lr_factor: float
     seed: int
+    muon: MuonParams | None = None
+    """If the config is for DeepSpeed's Muon, which has its own rates and groups."""
+
+    def groups_for(self, model: nn.Module) -> Groups:
+        """Call it before `model` is sharded, which hides the shapes."""
+        if (muon := self.muon) is None:
+            return lambda sharded: parameter_groups(sharded, self.setup.settings["lr"], self.embedding_lr_factor)
+        names = {name for name, param in model.named_parameters() if gets_muon(name, param.ndim)}
+
+        def groups(sharded: nn.Module) -> list[dict[str, Any]]:
+            hidden = {param for name, param in sharded.named_parameters() if clean_name(name) in names}
+            return muon.groups(sharded.parameters(), hidden)
+
+        return groups
 
 
 def preset_of(args: argparse.Namespace) -> Preset:
@@ -33,17 +51,19 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
     preset, config = preset_of(args), without_auto(read_config(args.config)) if args.config else {}
     optimizer = section(config, "optimizer")
     kind = str(args.optimizer or optimizer.get("type", "" if args.config else "lowrank")).lower()
-    if kind not in ("lowrank", "lowrankadam", "adamw", "adam"):
+    if kind not in ("lowrank", "lowrankadam", "lowrankmuon", "adamw", "adam"):
         raise LowRankError(
-            f'optimizer.type in {args.config} is {optimizer.get("type", "missing")!r}. Set it to "LowRankAdam", or to '
-            '"AdamW" for the baseline.'
+            f'optimizer.type in {args.config} is {optimizer.get("type", "missing")!r}. Set it to "LowRankAdam" or '
+            '"LowRankMuon", or to "AdamW" for the baseline.'
         )
     check_optimizer_section(optimizer)
     if not isinstance(clipping := config.get("gradient_clipping", 1.0), int | float):
         raise LowRankError(f"gradient_clipping in {args.config} is {clipping!r}. It must be a number; 0 turns it off.")
-    settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": clipping}
-    settings |= {"seed": args.seed} | without_adam_keys(section(optimizer, "params")) | dict(args.set)
-    settings |= {name: value for name in ("lr", "node_size") if (value := getattr(args, name)) is not None}
+    given = without_adam_keys(section(optimizer, "params")) | dict(args.set)
+    given |= {name: value for name in ("lr", "node_size") if (value := getattr(args, name)) is not None}
+    muon = MuonParams(given) if str(optimizer.get("type")).lower() in MUON_TYPES else None
+    settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": clipping, "seed": args.seed}
+    settings |= given if muon is None else muon.settings
     read_settings(settings)
 
     stage = section(config, "zero_optimization").get("stage", 0 if args.config else 2)
@@ -58,9 +78,11 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
         scheduler["params"] = filled.get(scheduler.get("type", ""), {}) | section(scheduler, "params")
     enabled = [name for name in ("bf16", "fp16") if _flag(config, name)]
     batch_size, accumulation = _batch(args, config, preset)
-    setup = Setup(backend, settings, "adam" in kind[:4], args.dtype or (*enabled, "fp32")[0], accumulation, config)
+    is_baseline = kind in ("adamw", "adam")
+    setup = Setup(backend, settings, is_baseline, args.dtype or (*enabled, "fp32")[0], accumulation, config)
     length, factor = args.sequence_length or preset.sequence_length, args.embedding_lr_factor
-    return Recipe(setup, args.steps, batch_size, length, factor or preset.embedding_lr_factor, args.seed)
+    factor = factor or preset.embedding_lr_factor
+    return Recipe(setup, args.steps, batch_size, length, factor, args.seed, None if is_baseline else muon)
 
 
 def _flag(config: dict[str, Any], key: str) -> bool:

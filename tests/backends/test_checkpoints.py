@@ -7,7 +7,7 @@ import shutil
 import signal
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
+from lowrank_core.engine import adam_rule, rule
 from lowrank_core.storage.folders import read_file
 from lowrank_tools.training.probe import Probe
 from tests.backends import stored_runs
@@ -261,6 +262,17 @@ def tiny_run():
     return optimizer, step
 
 
+@contextmanager
+def rule_of_the_first_release():
+    """With the step sizes that it had, its stored losses show that the state still means what it meant."""
+    with (
+        mock.patch.object(rule, "shortening", lambda rank, side: min(max(side / (2 * rank), 1), 4)),
+        mock.patch.object(adam_rule, "drift", lambda cores, exp_avg: None),
+    ):
+        yield
+
+
+@rule_of_the_first_release()
 def test_format_version_1_still_loads_whole():
     """The fixture is `tiny_run` after 5 steps, saved with the losses of its next 3. It is never made again."""
     optimizer, step = tiny_run()
@@ -271,6 +283,7 @@ def test_format_version_1_still_loads_whole():
     assert [step() for _ in range(3)] == pytest.approx(extra["next_losses"], rel=1e-4)
 
 
+@rule_of_the_first_release()
 def carry_on_from_the_first_release(route, folder):
     run = stored_runs.StoredRun(route, seed=1)
     run.load(folder)

@@ -33,9 +33,16 @@ def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "backend", "node_size"), [("1b", "zero", 4), ("1b", "fsdp2", 1), ("7b", "fsdp2", 4)])
-def test_the_planner_has_the_counts_of_layouts_that_it_was_not_fitted_to(model, backend, node_size):
-    counted, parameters = Counts.over(count(model, backend, 3, node_size), fmean), describe_model(model).parameters
-    planned = step_cost(parameters, make_plan(parameters, read_settings({}), 2), node_size, backend == "zero")
-    expected = vars(counted) | {"matmul_operations": counted.tensor_core_operations}
-    assert planned._asdict() == pytest.approx({name: expected[name] for name in planned._fields}, rel=0.2)
+@pytest.mark.parametrize(
+    ("model", "backend", "node_size", "rule"),
+    [("1b", "zero", 4, "adam"), ("1b", "fsdp2", 1, "adam"), ("7b", "fsdp2", 4, "adam"), ("1b", "fsdp2", 2, "muon")],
+)
+def test_the_planner_has_the_counts_of_layouts_that_it_was_not_fitted_to(model, backend, node_size, rule):
+    counted = Counts.over(count(model, backend, 3, node_size, rule), fmean)
+    parameters = describe_model(model).parameters
+    planned = step_cost(
+        parameters, make_plan(parameters, read_settings({"rule": rule}), 2), node_size, backend == "zero"
+    )
+    figures = planned._asdict()
+    figures["tensor_core_operations"] = figures.pop("matmul_operations") + figures.pop("bf16_operations")
+    assert figures == pytest.approx({name: vars(counted)[name] for name in figures}, rel=0.2)

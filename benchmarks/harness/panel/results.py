@@ -1,6 +1,9 @@
 """The contestants by name, and the ledger of their runs."""
 
+import functools
+import hashlib
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness.ledger import METHOD, Ledger, digest
 
@@ -37,6 +40,16 @@ def code_of(run: Run) -> str:
 
 
 def open_results(novels: Path, path: Path) -> Ledger:
-    return Ledger(
-        path, lambda run: train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed)), code_of
-    )
+    def trained(run: Run) -> dict[str, Any]:
+        return train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed))
+
+    def origin(run: Run) -> str:
+        (text,), _ = run.workload.files(novels)
+        return f"{code_of(run)} on {_text_digest(text)}"
+
+    return Ledger(path, trained, origin)
+
+
+@functools.cache
+def _text_digest(text: Path) -> str:
+    return hashlib.sha256(text.read_bytes()).hexdigest()[:8]

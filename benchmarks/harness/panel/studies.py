@@ -1,7 +1,9 @@
 """The panel, and which runs each table of the quality benchmark is made of."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from benchmarks.harness.ledger import Ledger
 
@@ -9,6 +11,7 @@ from .contestant import Run
 from .workload import Workload
 
 TIGHT_BITS = 0.32
+BUDGETS = (None, TIGHT_BITS)
 SEEDS = (0, 1, 2)
 ADAMW_TRIALS, MUON_TRIALS, RIVAL_TRIALS = 6, 3, 5
 MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
@@ -24,8 +27,8 @@ def _start(workload: Workload, lr: float, embedding_lr: float) -> Run:
 
 
 TUNING = {
-    "Llama": _start(Workload("llama", 96, "prose", 1024, 400, 2048), 6e-3, 2.4e-2),
-    "Wide GPT-2": _start(Workload("gpt2", 256, "code", 1024, 200, 1024, "torch's"), 4e-4, 2.4e-2),
+    "Llama": _start(Workload("llama", 96, "prose", 1024, 400, 2048), 6e-3, 4.8e-2),
+    "Wide GPT-2": _start(Workload("gpt2", 256, "code", 1024, 200, 1024, "torch's"), 4e-4, 1.2e-2),
     "Large vocabulary": _start(Workload("llama", 64, "prose", 32000, 200, 512), 3e-3, 9.6e-2),
     "Large batch": _start(Workload("llama", 64, "code", 1024, 200, 8192), 8e-3, 3.2e-2),
     "Long run": _start(Workload("llama", 64, "prose", 1024, 2300, 2048), 4e-3, 1.6e-2),
@@ -41,6 +44,34 @@ WIDTHS = {
     for width, lr in ((64, 8e-3), (128, 3e-3), (256, 1.5e-3))
 }
 RIVALS_ON = "Llama"
+VARIANTS = [("refresh_every", 2), ("refresh_every", 8), ("residual", False), ("equalize", False), ("wire_bits", 16)]
+
+
+class Entry(NamedTuple):
+    """A contestant of the table of rivals."""
+
+    start: dict[str, Any]
+    """How its first trial differs from tuned AdamW."""
+    knobs: Sequence[str]
+    rate: float = 1
+    """Its first rate, as a multiple of AdamW's."""
+    budgets: Sequence[float | None] = BUDGETS
+
+
+_RATES, _RATE_AND_MOMENTUM = ("lr", "embedding_lr"), ("lr", "momentum")
+ENTRIES = {
+    "lowrank": Entry({"contestant": "lowrank"}, _RATES),
+    "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon"}, _RATES, 2),
+    "PowerSGD": Entry({"contestant": "powersgd", "momentum": 0.6}, _RATE_AND_MOMENTUM),
+    "PowerSGD, Muon": Entry({"contestant": "powersgd", "rule": "muon", "momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
+    "Top-k": Entry({"contestant": "top-k", "momentum": 0.6}, _RATE_AND_MOMENTUM),
+    "DiLoCo": Entry({"contestant": "diloco", "momentum": 0.6, "outer_lr": 0.8}, ("momentum", "outer_lr")),
+    "GaLore": Entry({"contestant": "galore"}, _RATES, 4),
+    "TSR-Adam": Entry({"contestant": "lowrank", "settings": json.dumps({"preset": "tsr-adam"})}, _RATES, 4),
+    "Dense 1 bit": Entry({"contestant": "1 bit", "momentum": 0.8}, _RATE_AND_MOMENTUM, budgets=[None]),
+    "Dense 2 bits": Entry({"contestant": "2 bits", "momentum": 0.8}, _RATE_AND_MOMENTUM, budgets=[None]),
+    "Dense Muon": Entry({"rule": "muon"}, _RATES, 2, budgets=[None]),
+}
 
 
 def _neighbour(run: Run, knob: str, direction: int) -> Run:
@@ -49,7 +80,8 @@ def _neighbour(run: Run, knob: str, direction: int) -> Run:
         value = ladder[min(max(ladder.index(value) + direction, 0), len(ladder) - 1)]
     else:
         value = float(f"{value * 2.0**direction:.3g}")
-    return replace(run, **{knob: value})
+    change: dict[str, Any] = {knob: value}
+    return replace(run, **change)
 
 
 def search(results: Ledger, best: Run, knobs: Sequence[str], trials: int) -> Run:
@@ -69,7 +101,7 @@ def search(results: Ledger, best: Run, knobs: Sequence[str], trials: int) -> Run
 
 
 def tuned_adamw(results: Ledger, start: Run) -> Run:
-    return search(results, start, ("lr", "embedding_lr"), ADAMW_TRIALS)
+    return search(results, start, _RATES, ADAMW_TRIALS)
 
 
 def shortened(run: Run) -> Run:
@@ -78,3 +110,27 @@ def shortened(run: Run) -> Run:
 
 def over_seeds(run: Run) -> list[Run]:
     return [replace(run, seed=seed) for seed in SEEDS]
+
+
+def _first_trial(adamw: Run, entry: Entry) -> Run:
+    return replace(adamw, lr=float(f"{adamw.lr * entry.rate:.3g}"), **entry.start)
+
+
+def both_rules(results: Ledger, adamw: Run, settings: str = "{}") -> list[Run]:
+    """The default rule keeps AdamW's hyperparameters. Muon's looks for the rate of the hidden matrices."""
+    adam, muon = (
+        replace(_first_trial(adamw, ENTRIES[name]), settings=settings) for name in ("lowrank", "lowrank, Muon")
+    )
+    return [adam, search(results, muon, ["lr"], MUON_TRIALS)]
+
+
+def at_the_rank_of_7b(results: Ledger, adamw: Run) -> list[Run]:
+    return both_rules(results, adamw, json.dumps({"rank": round(RANK_FRACTION * adamw.workload.width)}))
+
+
+def tuned_entries(results: Ledger, adamw: Run, names: Sequence[str] = tuple(ENTRIES)) -> Iterator[tuple[str, Run]]:
+    """Each has the same number of trials at each budget."""
+    for name in names:
+        entry = ENTRIES[name]
+        for bits in entry.budgets:
+            yield name, search(results, replace(_first_trial(adamw, entry), bits=bits), entry.knobs, RIVAL_TRIALS)

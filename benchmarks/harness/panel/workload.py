@@ -38,14 +38,18 @@ class Workload:
     batch_tokens: int
     recipe: str = "usual"
 
+    def files(self, novels: Path) -> tuple[list[Path], list[Path]]:
+        """To train on and to validate on. The code is torch's own, of which a part is held out."""
+        if self.text == "prose":
+            return [novels / "train.txt.gz"], [novels / "valid.txt.gz"]
+        source = TOKENS / f"torch-{torch.__version__}.jsonl"
+        if not source.exists():
+            TOKENS.mkdir(parents=True, exist_ok=True)
+            write_source(source, SOURCE_CHARACTERS, torch.__path__)
+        return [source], []
+
     def corpus(self, novels: Path, seed: int) -> Corpus:
-        train, valid = [novels / "train.txt.gz"], [novels / "valid.txt.gz"]
-        if self.text == "code":
-            train, valid = [TOKENS / "source.jsonl"], []
-            if not train[0].exists():
-                TOKENS.mkdir(parents=True, exist_ok=True)
-                write_source(train[0], SOURCE_CHARACTERS)
-        return Corpus(cache_tokens(train, valid, TOKENS, None, self.vocabulary), SEQUENCE_LENGTH, seed)
+        return Corpus(cache_tokens(*self.files(novels), TOKENS, None, self.vocabulary), SEQUENCE_LENGTH, seed)
 
     def model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)

@@ -1,0 +1,130 @@
+"""The quality benchmark's tables and plot. Asking for a figure trains what it needs."""
+
+import json
+from dataclasses import replace
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.tables import DOCS, markdown, publish
+
+from . import studies
+from .comparison import Comparison, compare, extra_tokens, mean_of
+from .contestant import Run
+from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, SEEDS, TIGHT_BITS, TUNING, WIDTHS, tuned_adamw
+
+FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
+BUDGET_NAMES = {None: "Default budget", TIGHT_BITS: f"{TIGHT_BITS} bits"}
+
+
+def panel(results: Ledger) -> None:
+    adamw = {name: tuned_adamw(results, start) for name, start in PANEL.items()}
+    ours = {name: studies.both_rules(results, run) for name, run in adamw.items()}
+    publish("quality: workloads", markdown([_workload(results, name, adamw[name], ours[name][1]) for name in PANEL]))
+    for index, rule in enumerate(("adam", "muon")):
+        _publish_rule(results, rule, {name: runs[index] for name, runs in ours.items()}, adamw)
+
+
+def _workload(results: Ledger, name: str, adamw: Run, muon: Run) -> dict[str, object]:
+    workload = adamw.workload
+    return {
+        "Workload": name + (" (held out)" if name in HELD_OUT else ""),
+        "Model": f"{FAMILIES[workload.family]}, width {workload.width}, {results[adamw]['parameters'] / 1e6:.2f}M",
+        "Text, vocabulary": f"{workload.text}, {workload.vocabulary:,}",
+        "Steps × tokens": f"{workload.steps:,} × {workload.batch_tokens:,}",
+        "Recipe": workload.recipe,
+        "Rates: AdamW, embedding, Muon": f"{adamw.lr:g}, {adamw.embedding_lr:g}, {muon.lr:g}",
+        "AdamW's loss": f"{fmean(results[run]['loss'] for run in studies.over_seeds(adamw)):.3f}",
+    }
+
+
+def _publish_rule(results: Ledger, rule: str, runs: dict[str, Run], adamw: dict[str, Run]) -> None:
+    means = {"**Mean, for tuning**": TUNING, "**Mean, held out**": HELD_OUT, "**Mean, all**": PANEL}
+    rows = {name: {"Workload": name} for name in (*PANEL, *means)}
+    sent = []
+    for bits, budget in BUDGET_NAMES.items():
+        found = {name: compare(results, replace(runs[name], bits=bits), adamw[name], SEEDS) for name in PANEL}
+        tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in PANEL}
+        for label, names in means.items():
+            found[label], tokens[label] = (
+                mean_of([found[name] for name in names]),
+                fmean(tokens[name] for name in names),
+            )
+        for name, row in rows.items():
+            row[budget] = str(found[name])
+            row[f"Lag{'' if bits is None else ' '}"] = f"{found[name].lag:+.1%}"
+            row[f"Tokens{'' if bits is None else ' '}"] = f"{tokens[name]:+.0%}"
+        sent.append(f"{min(found[name].bits for name in PANEL):.2f} to {max(found[name].bits for name in PANEL):.2f}")
+    note = f"\nBits sent for a parameter in a step: {sent[0]} at the default budget, and {sent[1]} at the other.\n"
+    publish(f"quality: {rule}", markdown(list(rows.values())) + note)
+
+
+def widths(results: Ledger) -> None:
+    rows = []
+    for width, start in WIDTHS.items():
+        adamw = tuned_adamw(results, start)
+        adam, muon = (compare(results, run, adamw) for run in studies.at_the_rank_of_7b(results, adamw))
+        row = {"Width": width, "Rank": round(width * studies.RANK_FRACTION), "Bits": f"{adam.bits:.2f}"}
+        rows.append(row | {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "Default rule": adam, "Muon's rule": muon})
+    publish("quality: widths", markdown(rows))
+
+
+def rivals(results: Ledger) -> None:
+    adamw = tuned_adamw(results, PANEL[RIVALS_ON])
+    entries = [(name, run, compare(results, run, adamw)) for name, run in studies.tuned_entries(results, adamw)]
+    entries.sort(key=lambda entry: (BUDGETS.index(entry[1].bits), entry[2].gap))
+    rows = [
+        {
+            "Contestant": name,
+            "Bits": f"{found.bits:.2f}",
+            "Saving: bf16, fp32": f"{16 / found.bits:.3g}×, {32 / found.bits:.3g}×",
+            "Against AdamW": found,
+            "Tokens": _tokens(extra_tokens(results, adamw, found.gap)),
+            "Best trial": _trial(run, adamw),
+        }
+        for name, run, found in entries
+    ]
+    publish("quality: rivals", markdown(rows))
+    _plot([(name, found) for name, _, found in entries])
+
+
+def _tokens(extra: float) -> str:
+    return f"{extra:+.0%}" if extra < 2 else "over +200%"
+
+
+def _trial(run: Run, adamw: Run) -> str:
+    knobs = {"lr": "rate", "embedding_lr": "embedding rate", "momentum": "momentum", "outer_lr": "outer rate"}
+    changed = [
+        f"{label} {getattr(run, knob):g}" for knob, label in knobs.items() if getattr(run, knob) != getattr(adamw, knob)
+    ]
+    return ", ".join(changed) or "AdamW's"
+
+
+def _plot(entries: list[tuple[str, Comparison]]) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for index, name in enumerate(studies.ENTRIES):
+        points = sorted((found.bits, 100 * found.gap) for each, found in entries if each == name)
+        style = {"linewidth": 3} if name.startswith("lowrank") else {"linewidth": 1.2, "marker": "os"[index // 10]}
+        axes.plot(*zip(*points), label=name, **{"marker": "o"} | style)
+    axes.axhline(0, color="grey", linestyle=":", zorder=0)
+    axes.set_yscale("symlog", linthresh=3)
+    axes.set(xscale="log", xlabel="Bits for a parameter in a step", ylabel="Validation loss against AdamW's, %")
+    axes.set_xticks([0.32, 1, 2, 16, 32], ["0.32", "1", "2", "16", "32"])
+    axes.set_yticks([-1, 0, 1, 2, 3, 10, 30], ["−1", "0", "1", "2", "3", "10", "30"])
+    figure.legend(frameon=False, loc="outside right upper")
+    figure.savefig(DOCS / "quality.png", dpi=100)
+
+
+def settings(results: Ledger) -> None:
+    adamw, rows = tuned_adamw(results, PANEL[RIVALS_ON]), []
+    default = replace(adamw, contestant="lowrank")
+    variants = {"the defaults": default, "half the rate": replace(default, lr=default.lr / 2)}
+    variants["twice the rate"] = replace(default, lr=default.lr * 2)
+    for key, value in studies.VARIANTS:
+        variants[f"`{key}` {json.dumps(value)}"] = replace(default, settings=json.dumps({key: value}))
+    for label, run in variants.items():
+        found = compare(results, run, adamw)
+        rows.append({"With": label, "Bits": f"{found.bits:.2f}", "Against AdamW": found})
+    publish("quality: settings", markdown(rows))

@@ -1,0 +1,71 @@
+"""What a user sees of a rule, beyond its formulas: the start of a run, and rows that have no gradient."""
+
+import zlib
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import fsdp_lowrank
+from lowrank_tools.training.probe import batch, train_step
+from tests.layouts import cases, probe
+
+KEPT_ROWS = 90
+
+
+class Masked(nn.Module):
+    """Only the last tokens are trained, and most positions never occur."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tokens, self.positions, self.head = nn.Embedding(101, 48), nn.Embedding(64, 48), nn.Linear(48, 101)
+
+    def forward(self, tokens):
+        inputs = tokens[:, :-1]
+        embedded = self.tokens(inputs)
+        hidden = torch.where(inputs[..., None] < KEPT_ROWS, embedded.detach(), embedded) + self.positions(
+            torch.arange(8)
+        )
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def rows_that_moved(backend, node_size, settings):
+    trainee = probe(backend, node_size, Masked(), weight_decay=0.0, refresh_every=None, **settings)
+    for step in range(12):
+        train_step(trainee, batch(step, 24))
+    before = Masked().state_dict()
+    moved = {name: (weight != before[name]).any(-1) for name, weight in trainee.weights().items()}
+    return [moved[f"{name}.weight"].nonzero().flatten().tolist() for name in ("tokens", "positions")]
+
+
+@cases("1", "3", "2x2")
+@pytest.mark.parametrize("settings", [{"wire_bits": 4}, {"wire_bits": 2, "equalize": False}], ids=["4 bits", "2 bits"])
+def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, node_size, settings):
+    tokens, positions = ranks(world).run(rows_that_moved, backend, node_size, settings)[0]
+    assert tokens == list(range(KEPT_ROWS, 101)) and positions == list(range(8))
+
+
+def loss_after_40_steps(dense):
+    words = torch.tensor([zlib.crc32(word.encode()) % 32000 for word in " ".join(topics.values()).split()])
+    torch.manual_seed(0)
+    windows = words[: len(words) // 32 * 32].view(-1, 32)
+    valid, *batches = windows[torch.randperm(len(windows))].split([32, *[8] * 40, len(windows) - 352])[:-1]
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32000, **sizes))
+    usual = {"lr": 6e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
+    optimizer = torch.optim.AdamW(model.parameters(), **usual) if dense else fsdp_lowrank.wrap(model, **usual)
+    for tokens in batches:
+        model(tokens, labels=tokens).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model(valid, labels=valid).loss.item()
+
+
+@pytest.mark.slow
+def test_the_start_keeps_up_with_adamw_under_a_real_vocabulary(ranks):
+    (adamw,), (ours,) = (ranks(1).run(loss_after_40_steps, dense) for dense in (True, False))
+    assert ours < 1.03 * adamw
