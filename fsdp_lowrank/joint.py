@@ -84,7 +84,9 @@ class Member(torch.optim.Optimizer):
         self.optimizer.zero_grad()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        (self.optimizer if hasattr(self, "optimizer") else super()).add_param_group(param_group)
+        if hasattr(self, "optimizer"):
+            raise LowRankError("Parameters cannot be added once training is set up. Pass all groups at the start.")
+        super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         groups = self.optimizer.state_dict()["param_groups"]
@@ -96,8 +98,9 @@ class Member(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
-        groups = list(self.optimizer.param_groups)
-        groups[self._groups.slice] = state_dict.get("param_groups", [])
+        groups, given = list(self.optimizer.param_groups), state_dict.get("param_groups", [])
+        # torch.distributed.checkpoint gives each optimizer the groups of all.
+        groups[self._groups.slice] = given[self._groups.slice] if len(given) == len(groups) else given
         if self._groups.start == 0 or state_dict.get("state"):
             self.optimizer.load_state_dict({"param_groups": groups})
         else:

@@ -87,6 +87,15 @@ def test_tensor_cores_and_accumulation_lose_no_gradient(cluster, backend, dtype)
     assert result.error < (audit.BF16_TOLERANCE if dtype == "bf16" else 5e-3) and result.replicas_agree
 
 
+@backends
+@pytest.mark.slow
+def test_muon_follows_the_reference_and_keeps_replicas_alike_on_tensor_cores(cluster, backend):
+    setup = Setup(backend, {"rule": "muon", "max_grad_norm": 0.3})
+    exact = cluster.run(audited, audit.audit_against_reference, setup, True)[0]
+    rounded = cluster.run(audited, audit.audit_error_feedback, replace(setup, dtype="bf16"), False)[0]
+    assert exact.error < audit.TOLERANCE and rounded.error < audit.BF16_TOLERANCE and rounded.replicas_agree
+
+
 def in_bf16(backend, folder):
     settings = SETTINGS | {"lr": 2e-3, "wire_bits": None, "offload": True}
     with on_the_accelerators_path():

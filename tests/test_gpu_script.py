@@ -17,5 +17,5 @@ def test_the_smoke_run_makes_every_table_without_deepspeed_and_leaves_the_docs_a
     done = subprocess.run([ROOT / "scripts/gpu", "--smoke"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     assert re.findall(r"^(\w+)\n\| ", done.stdout, re.MULTILINE) == re.findall(r"<!-- gpu: (\w+) -->", before)
-    assert "| 1 passed" in done.stdout and done.stdout.count("| `micro`") == 4 and "| lowrank |" in done.stdout
+    assert "| 1 passed" in done.stdout and done.stdout.count("| `micro`") == 6 and "| lowrank, Muon |" in done.stdout
     assert (ROOT / "docs/gpu.md").read_text(encoding="utf-8") == before

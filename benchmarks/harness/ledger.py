@@ -52,5 +52,5 @@ class Ledger:
         row = key | self._train(run)
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
-        print(*(value for value in row.values() if isinstance(value, float)), *row["run"].values(), flush=True)
+        print(run, *(value for value in row.values() if isinstance(value, float)), flush=True)
         return row

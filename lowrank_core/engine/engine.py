@@ -12,6 +12,7 @@ from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.comm.message import Message
 from lowrank_core.errors import explaining_first_contact
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.settings import Settings
@@ -27,7 +28,6 @@ from .vote import Intent
 
 LARGEST_NORM = 1e15
 """Beyond this, squares overflow fp32."""
-CLIP_EPS = 1e-6
 
 
 def is_finite(norm: float) -> bool:
@@ -42,6 +42,8 @@ class Engine:
         self.habits = Habits(groups, layout.passes)
         self.stats = Stats()
         self.expected_clip = self.expected_loss_scale = 1.0
+        self.peak_norm = 0.0
+        """Of recent gradients, after clipping."""
         self.pending: PendingStep | None = None
         layout.gradients.subscribe(self._gradient_arrived)
 
@@ -104,8 +106,9 @@ class Engine:
         self._pending_step().finish(Intent(commits=True))
         self._end_step()
 
-    def resume(self, stats: Stats, expected_clip: float, expected_loss_scale: float) -> None:
+    def resume(self, stats: Stats, expected_clip: float, expected_loss_scale: float, peak_norm: float) -> None:
         vars(self.stats).update(vars(stats))
+        self.peak_norm = peak_norm
         self.expected_clip, self.expected_loss_scale = expected_clip, expected_loss_scale
 
     def close(self) -> None:
@@ -157,11 +160,9 @@ class Engine:
         return Request(name, tasks, factor, self.schedule.adapts_at(step))
 
     def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
-        stats, max_norm, offload = self.stats, averages.vote.intent.max_norm, self.parts.workspace.offload
+        stats, offload = self.stats, self.parts.workspace.offload
         stats.steps += 1
-        clip = min(1.0, max_norm / (stats.grad_norm + CLIP_EPS)) if max_norm else 1.0
-        self.expected_clip = max(clip, self.expected_clip / 2)
-        factor = clip / self.expected_loss_scale
+        factor = self._clip(stats.grad_norm, averages.vote.intent.max_norm) / self.expected_loss_scale
         for batch, task in request.tasks.items():
             arrival = Arrival(*averages.carriers[batch].read(batch), factor)
             batch.commit(task, arrival, groups[self._groups[batch.shards[0].name]], self.masters)
@@ -179,6 +180,14 @@ class Engine:
         if self.settings.check_every and stats.steps % self.settings.check_every == 0:
             self._check_replicas()
         self.layout.weights_changed(False)
+
+    def _clip(self, norm: float, limit: float | None) -> float:
+        if not limit and self.matrices and self.settings.residual:
+            limit = spike_limit(self.peak_norm)
+        clip = clip_factor(norm, limit)
+        self.expected_clip = max(clip, self.expected_clip / 2)
+        self.peak_norm = follow_peak(self.peak_norm, clip * norm)
+        return clip
 
     def _count_bytes(self, pending: PendingStep) -> None:
         share, gathers = sent_per_byte(max(2, self.parts.link.nodes)), self.layout.gathers.take()

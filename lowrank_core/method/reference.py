@@ -46,7 +46,7 @@ class Reference:
         self.sketches = {name: [0, 0] for name in bases}
         self.residuals: dict[str, Tensor] = {}
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
-        self.steps, self.forecast = 0, 1.0
+        self.steps, self.forecast, self.peak = 0, 1.0, 0.0
 
     @torch.no_grad()
     def step(
@@ -54,10 +54,14 @@ class Reference:
         weights: Mapping[str, Tensor],
         gradients: Mapping[str, Tensor],
         sides: Mapping[str, int | None],
-        clip: float,
+        norm: float,
+        max_norm: float | None,
     ) -> None:
         """`sides` says which basis of each matrix is refreshed: 0 the left, 1 the right, or None."""
         self.steps += 1
+        limit = max_norm or (4 * self.peak if self.bases and self.peak > 1e-5 else float("inf"))
+        clip = min(1.0, limit / (norm + 1e-6))
+        self.peak = max(clip * norm, 0.95 * self.peak)
         for name, gradient in gradients.items():
             if name in self.bases:
                 matrix = gradient.reshape(len(self.bases[name][0]), -1)

@@ -20,6 +20,7 @@ def describe(engine: Engine) -> Facts:
         "nodes": engine.layout.topology.nodes,
         "seed": engine.settings.seed,
         "expected": [engine.expected_clip, engine.expected_loss_scale],
+        "peak_norm": engine.peak_norm,
         "stats": _stored_stats(engine.stats),
         "structure": _structure(engine),
         "muon": sorted(engine.plan.muon),
@@ -30,7 +31,8 @@ def describe(engine: Engine) -> Facts:
 
 
 def restore_facts(engine: Engine, facts: Facts) -> None:
-    engine.resume(_read_stats(facts["stats"]), *facts["expected"])
+    expected_clip, expected_loss_scale = facts["expected"]
+    engine.resume(_read_stats(facts["stats"]), expected_clip, expected_loss_scale, facts.get("peak_norm", 0.0))
     clocks = [[_read_clock(facts["clocks"][shard.name]) for shard in batch.shards] for batch in engine.matrices]
     engine.schedule.resume(clocks)
     # These decide in which order micro-batches are added. A checkpoint need not have them.

@@ -24,7 +24,7 @@ from lowrank_core.spans import Span
 from .facts import Facts, check_structure, describe, restore_facts, structure
 
 FORMAT_VERSION = 2
-"""Version 1 is the same, without Muon."""
+"""Version 1 is the same, without Muon and the peak of the norm."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
 Piece = dict[str, Any]
 

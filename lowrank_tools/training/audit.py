@@ -96,8 +96,9 @@ class Follower:
         self.model.zero_grad()
         loss.backward()
         gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in weights.values()]
-        clip = min(1.0, max_norm / (self._engine.stats.grad_norm + 1e-6)) if max_norm else 1.0
-        self._reference.step(weights, dict(zip(weights, gradients)), self._sides, clip)
+        self._reference.step(
+            weights, dict(zip(weights, gradients)), self._sides, self._engine.stats.grad_norm, max_norm
+        )
         self._sides = self._next_sides()
         return float(nn.utils.get_total_norm(gradients))
 

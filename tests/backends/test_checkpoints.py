@@ -1,6 +1,7 @@
 """Resuming, resizing, and checkpoints that cannot be used."""
 
 import copy
+import functools
 import json
 import resource
 import shutil
@@ -20,6 +21,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.engine import adam_rule, rule
+from lowrank_core.planning.budget import make_plan
 from lowrank_core.storage.folders import read_file
 from lowrank_tools.training.probe import Probe
 from tests.backends import stored_runs
@@ -307,3 +309,27 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
                 for fields in (*tensors.values(), *saved["tensors"].values()):
                     fields.pop("residual", None)
             torch.testing.assert_close(tensors, saved["tensors"], rtol=0, atol=1e-3 * ("distributed" in route))
+
+
+def small_run_with_a_pattern():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8))
+    optimizer = fsdp_lowrank.wrap(model, rank=32, wire_bits=16, compress=["1.weight"])
+
+    def step():
+        model(torch.eye(32)).square().mean().backward()
+        optimizer.step()
+        return model[0].weight.detach().clone()
+
+    return optimizer, step
+
+
+def test_a_pattern_spares_other_matrices_but_an_older_run_keeps_what_it_compressed(tmp_path):
+    with mock.patch("lowrank_core.optimizer.make_plan", functools.partial(make_plan, guarded=False)):
+        older, older_step = small_run_with_a_pattern()
+    older_step()
+    fsdp_lowrank.save_checkpoint(tmp_path, older)
+    optimizer, step = small_run_with_a_pattern()
+    assert list(optimizer.engine.plan.matrices) == ["1.weight"]
+    fsdp_lowrank.load_checkpoint(tmp_path, optimizer)
+    assert len(optimizer.engine.plan.matrices) == 2 and torch.equal(step(), older_step())

@@ -1,4 +1,4 @@
-"""What a user sees of a rule, beyond its formulas: the start of a run, and rows that have no gradient."""
+"""What a user sees of a rule, beyond its formulas: the start of a run, spikes, and rows that have no gradient."""
 
 import zlib
 from pydoc_data.topics import topics
@@ -9,7 +9,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fsdp_lowrank
-from lowrank_tools.training.probe import batch, train_step
+from lowrank_tools.training.audit import TOLERANCE, Follower
+from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import cases, probe
 
 KEPT_ROWS = 90
@@ -46,6 +47,34 @@ def rows_that_moved(backend, node_size, settings):
 def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, node_size, settings):
     tokens, positions = ranks(world).run(rows_that_moved, backend, node_size, settings)[0]
     assert tokens == list(range(KEPT_ROWS, 101)) and positions == list(range(8))
+
+
+def loss_after_a_spike(size):
+    trainee, losses = probe("ddp", wire_bits=None), []
+    for step in range(40):
+        is_spike = step == 20 and size > 1
+        losses.append(train_step(trainee, batch(step, 24).flip(1) if is_spike else batch(step, 24), size**is_spike))
+    return sum(losses[-10:])
+
+
+def test_without_clipping_a_spike_is_soon_forgotten(ranks):
+    calm, spiked = (ranks(1).run(loss_after_a_spike, size)[0] for size in (1, 300))
+    assert spiked < 1.1 * calm
+
+
+def factors_while_the_gradient_grows():
+    trainee, factors = probe("ddp"), []
+    follower = Follower(Probe(), trainee.optimizer)
+    for step, weight in enumerate([0, 1, 1, 100, 100, 100, 100, 100]):
+        train_step(trainee, batch(step, 24), weight)
+        follower.follow(weight * follower.model(batch(step, 24)))
+        factors.append(trainee.optimizer.engine.expected_clip)
+    return factors, follower.distance(trainee.weights())
+
+
+def test_a_gradient_that_stays_larger_is_soon_taken_whole(ranks):
+    factors, distance = ranks(1).run(factors_while_the_gradient_grows)[0]
+    assert factors[:3] == [1, 1, 1] and factors[3] < 1 and factors[-2:] == [1, 1] and distance < TOLERANCE
 
 
 def loss_after_40_steps(dense):

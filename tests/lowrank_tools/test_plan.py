@@ -100,3 +100,12 @@ def test_patches_a_config_without_touching_it_and_the_result_trains(plan, ranks,
         ready,
     ]
     assert ranks(2).run(main, [*map(str, train), "--output", str(tmp_path / "run")]) == [0, 0]
+
+
+def test_a_config_for_muon_stays_one_and_its_momentum_and_iteration_are_counted(plan, tmp_path):
+    params = {"muon_lr": 0.02, "lr": "auto", "momentum": 0.9, "ns_method": "gram"}
+    (theirs := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "Muon", "params": params}}))
+    muon, adam = (plan("1b", "--link", "100Gbps", *flags) for flags in (["--config", theirs], []))
+    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params}
+    assert muon["lowrank"]["memory"] - adam["lowrank"]["memory"] == pytest.approx(4 * 1.2e9 / 8, rel=0.1)
+    assert muon["lowrank"]["step_seconds"] > 1.05 * adam["lowrank"]["step_seconds"]

@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 import signal
 import subprocess
@@ -107,6 +108,20 @@ def test_bad_text_stops_every_rank_before_the_first_step(ranks, command, tmp_pat
 )
 def test_bad_flags_stop_every_rank(ranks, command, flags, message):
     assert all(message in said for said in ranks(2).run(complaint, command(*flags)))
+
+
+@pytest.mark.slow
+def test_a_config_for_muon_gives_one_result_with_and_without_deepspeed(ranks, command, tmp_path):
+    params, weights = {"muon_lr": 0.02, "adam_lr": 0.002, "rank": 6, "wire_bits": 32, "eps": 1e-4}, []
+    (config := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "LowRankMuon", "params": params}}))
+    for backend in ("zero3", "fsdp1"):
+        assert ranks(2).run(main, command("--config", config, "--backend", backend, output=backend)) == [0, 0]
+        weights.append(final_weights(tmp_path / backend))
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+    (saved, *_) = (tmp_path / "fsdp1/checkpoints").rglob("*optim_states.pt")
+    groups = torch.load(saved, weights_only=True)["lowrank"]["groups"]
+    assert groups[0]["use_muon"] and groups[0]["adjust_lr_fn"] == "original"
+    assert groups[0]["lr"] == pytest.approx(10 * groups[1]["lr"])
 
 
 def test_a_run_is_not_resumed_on_other_data(ranks, command):

@@ -1,0 +1,20 @@
+"""The factor that a step's gradient is scaled by, from its norm."""
+
+EPS = 1e-6
+SPIKE, FADING = 4, 0.95
+SMALLEST_PEAK = 10 * EPS
+"""Below it, `EPS` would decide the factor."""
+
+
+def clip_factor(norm: float, limit: float | None) -> float:
+    return min(1.0, limit / (norm + EPS)) if limit else 1.0
+
+
+def spike_limit(recent_peak: float) -> float | None:
+    """For a run that does not clip. Without it, a spike would stay in the residual and leak into many later steps."""
+    return SPIKE * recent_peak if recent_peak > SMALLEST_PEAK else None
+
+
+def follow_peak(recent_peak: float, clipped_norm: float) -> float:
+    """A gradient that stays larger lifts the limit within a few steps."""
+    return max(clipped_norm, FADING * recent_peak)
