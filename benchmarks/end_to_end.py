@@ -32,7 +32,7 @@ def _train(data: Path, output: Path, flags: str) -> list[str]:
 
 
 def under_zero_2(data: Path, folder: Path) -> str:
-    """The preset's rates are those that the quality benchmark found best for AdamW."""
+    """The preset's rates were tuned for AdamW."""
     runs: dict[str, Any] = {}
     with Network(2) as network, Cluster(2, 1, network) as cluster:
         network.limit(LINK)
@@ -45,6 +45,7 @@ def under_zero_2(data: Path, folder: Path) -> str:
             kernel, _ = cluster.count(lowrank, ["train", *command])
             runs[name] = kernel, step_seconds, [row for row in read_metrics(folder / name).rows if "valid_loss" in row]
     target, needed = max(rows[-1]["valid_loss"] for *_, rows in runs.values()), steps_to_a_common_loss(runs)
+    adamw_steps = crossing([[row["step"], row["valid_loss"]] for row in runs["adamw"][2]], target)
     traffic, times = [], []
     for name, (kernel, step_seconds, rows) in runs.items():
         row = {
@@ -59,7 +60,7 @@ def under_zero_2(data: Path, folder: Path) -> str:
             {
                 "Optimizer": name,
                 "Measured": units.duration(seconds),
-                "Predicted": units.duration(step_seconds * needed[name]),
+                "Predicted": units.duration(step_seconds * needed[name] * adamw_steps),
             }
         )
     publish("time to loss", markdown(times))

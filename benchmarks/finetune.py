@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import fsdp_lowrank
 from benchmarks.harness.ledger import METHOD, Ledger, digest
 from benchmarks.harness.tables import RESULTS, markdown, publish
+from lowrank_core.settings import Settings
 from lowrank_tools.training.models import lr_factor
 
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -28,7 +29,7 @@ class Run:
     task: str
     steps: int
     lr: float
-    preset: str | None = None
+    scale: float | None = None
     """lowrank's, or None for AdamW."""
     seed: int = 0
 
@@ -113,8 +114,8 @@ def train(data: Path, run: Run) -> dict[str, Any]:
     torch.manual_seed(run.seed)
     model, batches, loss, score = {"sst2": _sentiment, "novels": _novels, "dpo": _preferences}[run.task](data, run)
     optimizer: Any = (
-        fsdp_lowrank.wrap(model, lr=run.lr, preset=run.preset, seed=run.seed)
-        if run.preset
+        fsdp_lowrank.wrap(model, lr=run.lr, scale=run.scale, seed=run.seed)
+        if run.scale
         else torch.optim.AdamW(model.parameters(), lr=run.lr, fused=True)
     )
     model.train()
@@ -126,11 +127,11 @@ def train(data: Path, run: Run) -> dict[str, Any]:
         optimizer.zero_grad()
     model.eval()
     with torch.no_grad():
-        return {"score": round(score(), 4), "saving": round(optimizer.stats.saving, 1) if run.preset else 1.0}
+        return {"score": round(score(), 4), "saving": round(optimizer.stats.saving, 1) if run.scale else 1.0}
 
 
 def _code(run: Run) -> str:
-    return digest(("benchmarks/finetune.py", *(METHOD if run.preset else ())))
+    return digest(("benchmarks/finetune.py", *(METHOD if run.scale else ())))
 
 
 def main() -> None:
@@ -148,8 +149,8 @@ def main() -> None:
         scored = {run: sign * results[run]["score"] for run in (base, replace(base, lr=2 * base.lr))}
         best = min(scored, key=scored.__getitem__)
         row = {"Task": label, "Rate": f"{best.lr:g}"}
-        for column, preset in (("AdamW", None), ("lowrank", "default"), ('With "fine-tune"', "fine-tune")):
-            runs = [results[replace(best, preset=preset, seed=seed)] for seed in range(seeds)]
+        for column, scale in (("AdamW", None), ("lowrank", Settings.scale), ("With `scale` 2.5", 2.5)):
+            runs = [results[replace(best, scale=scale, seed=seed)] for seed in range(seeds)]
             row[column] = f"{fmean(run['score'] for run in runs):.{3 if sign > 0 else 1}f}"
         rows.append(row | {"Saving against fp32": f"{runs[0]['saving']:.0f}×", "Seeds": str(seeds)})
     publish("finetune", markdown(rows))

@@ -10,9 +10,8 @@ from .errors import LowRankError
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    # A pretrained model's gradient lies in few directions, which Adam in the cores steps along less far than AdamW
-    # does.
-    "fine-tune": {"scale": 2.5},
+    # The defaults suit pretrained models too: see method/drift.py.
+    "fine-tune": {},
     # arXiv 2602.08007. Its own refresh is in engine/published.py.
     "tsr-adam": {
         "refresh_every": 100,

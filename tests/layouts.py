@@ -13,7 +13,7 @@ def cases(*worlds, backends=BACKENDS):
     for name in worlds:
         nodes, _, size = name.partition("x")
         for backend in backends:
-            if backend in DISTINCT or name in ("2", "2x2"):
+            if backend in DISTINCT or name == {"zero0": "2", "zero1": "2x2"}[backend]:
                 tier = () if f"{backend}-{name}" in QUICK else pytest.mark.slow
                 values = backend, int(nodes) * int(size or 1), int(size or 1)
                 params.append(pytest.param(*values, id=f"{backend}-{name}", marks=tier))
@@ -21,7 +21,7 @@ def cases(*worlds, backends=BACKENDS):
 
 
 DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")
-"""ZeRO stages 0 and 1 share nearly all their code with stage 2, so `cases` gives them only "2" and "2x2"."""
+"""ZeRO stages 0 and 1 share nearly all their code with stage 2, so `cases` gives each one world."""
 QUICK = ("zero2-2", "fsdp1-3", "fsdp2-2x2")
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from lowrank_tools import units
 
 from .contestants import LIMIT, OURS, POWER_SGD
-from .tables import DOCS, RESULTS, markdown, publish
+from .tables import CURVES_FILE, DOCS, RESULTS, markdown, publish
 
 RESULTS_FILE = RESULTS / "speed.json"
 ROUND_TRIP_MS = 60
@@ -21,12 +21,11 @@ Steps = list[list[float]]
 
 
 def steps_to_a_common_loss(contestants: Iterable[str]) -> dict[str, float]:
-    """From the best run of each on the quality benchmark's larger model, at a budget of 30."""
-    rows = sorted(map(json.loads, (RESULTS / "quality.jsonl").read_text().splitlines()), key=lambda row: -row["loss"])
-    wanted = [row for row in rows if (row["run"]["model"], row["run"]["seed"]) == ("tiny", 0)]
-    curves = {row["run"]["contestant"]: row["curve"] for row in wanted if row["run"]["budget"] in (None, 30)}
-    target = max(curves[name][-1][1] for name in contestants)
-    return {name: crossing(curves[name], target) for name in contestants}
+    """As multiples of AdamW's, on the quality benchmark's Llama at the default budget."""
+    curves = json.loads(CURVES_FILE.read_text())
+    target = max(curves[name][-1] for name in contestants)
+    tenths = {name: crossing([[*point] for point in enumerate(curve, 1)], target) for name, curve in curves.items()}
+    return {name: tenths[name] / tenths["adamw"] for name in contestants}
 
 
 def crossing(curve: list[list[float]], loss: float) -> float:
@@ -65,7 +64,7 @@ def _shaped_table(links: dict[str, Any], memory: dict[str, list[int]]) -> str:
             spread = stdev(np.divide(seconds(link["steps"][name]), compute(link, name)).tolist())
             row[f"{multiple}× ({units.rate(link['rate'])})"] = f"{_ratio(link, name):.2f} ± {spread:.2f}"
         row["Waiting at 10×"] = f"{fmean(_waiting(slowest['steps'][name])) / fmean(compute(slowest, name)):.2f}"
-        steps = needed["lowrank" if name in OURS else "powersgd" if name == POWER_SGD else "adamw"] / needed["adamw"]
+        steps = needed["lowrank" if name in OURS else "powersgd" if name == POWER_SGD else "adamw"]
         row["Time to the loss at 10×"] = f"{steps * _ratio(slowest, name):.2f}"
         peaks = [peak / fmean(memory[LIMIT]) for peak in memory[name]]
         rows.append(row | {"Peak memory": f"{fmean(peaks):.2f} ± {stdev(peaks):.2f}"})

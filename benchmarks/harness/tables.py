@@ -6,6 +6,8 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = Path(__file__).parents[1] / "results"
+CURVES_FILE = RESULTS / "curves.json"
+"""The loss at each tenth of a run of the quality benchmark, for the speed benchmark."""
 
 
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:

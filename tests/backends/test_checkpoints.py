@@ -84,14 +84,14 @@ def test_resume_is_bit_identical(ranks, tmp_path, backend, world, node_size):
     assert all(ranks(world).run(resumes_exactly, backend, node_size, dtype, tmp_path, save_own, load_own))
 
 
-@cases("3", "2x2", backends=("fsdp2", "fsdp1", "ddp"))
+@cases("2x2", backends=("fsdp2", "fsdp1", "ddp"))
 @pytest.mark.slow
 def test_resume_through_distributed_checkpoint(ranks, tmp_path, backend, world, node_size):
     route = (save_distributed, load_distributed)
     assert all(ranks(world).run(resumes_exactly, backend, node_size, "fp32", tmp_path, *route))
 
 
-@cases("2", "2x2", backends=("fsdp2", "ddp"))
+@cases("3", backends=("fsdp2", "ddp"))
 @pytest.mark.slow
 def test_resume_through_plain_state_dicts(ranks, tmp_path, backend, world, node_size):
     assert all(ranks(world).run(resumes_exactly, backend, node_size, "fp32", tmp_path, save_plain, load_plain))

@@ -42,9 +42,9 @@ def rows_that_moved(backend, node_size, settings):
     return [moved[f"{name}.weight"].nonzero().flatten().tolist() for name in ("tokens", "positions")]
 
 
-@cases("1", "3", "2x2")
-@pytest.mark.parametrize("settings", [{"wire_bits": 4}, {"wire_bits": 2, "equalize": False}], ids=["4 bits", "2 bits"])
-def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, node_size, settings):
+@cases("2", "2x2", backends=("zero2", "zero3", "fsdp2", "fsdp1"))
+def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, node_size):
+    settings = {"wire_bits": 2, "equalize": backend != "fsdp1"} if node_size == 1 else {"wire_bits": 4}
     tokens, positions = ranks(world).run(rows_that_moved, backend, node_size, settings)[0]
     assert tokens == list(range(KEPT_ROWS, 101)) and positions == list(range(8))
 

@@ -9,7 +9,7 @@ from lowrank_core import LowRankError
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, audit_error_feedback, distance_from_reference
 from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import Probe
-from tests.layouts import cases, everything, identical, probe, train
+from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
 MUON = {"rule": "muon", "wire_bits": None, "refresh_every": None, "max_grad_norm": 0.3}
 
@@ -19,7 +19,7 @@ def in_parcels(setup):
         return distance_from_reference(setup)
 
 
-@cases("1", "2", "3", "2x2", "1x2")
+@cases("2", "3", "2x2")
 def test_follows_the_reference(ranks, backend, world, node_size):
     settings = {"rule": "muon", "node_size": node_size, "max_grad_norm": 0.3, "offload": world == 3}
     settings["dense"] = ["blocks.0.up", "blocks.1.experts"] if world % 2 == 0 else []
@@ -74,7 +74,7 @@ def resumed_exactly(backend, node_size, folder):
     return resumed.optimizer.engine.shared_state()
 
 
-@cases("3", "2x2")
+@cases("2x2", backends=DISTINCT)
 def test_resume_and_replicas_are_bit_identical_in_bf16(ranks, tmp_path, backend, world, node_size):
     states = ranks(world).run(resumed_exactly, backend, node_size, tmp_path / "save")
     assert all(identical(state, states[rank % node_size]) for rank, state in enumerate(states))

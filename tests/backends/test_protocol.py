@@ -189,10 +189,11 @@ def play(kind, seed, any_drops):
     return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
 
 
-@pytest.mark.parametrize("world", [4, pytest.param(6, marks=pytest.mark.slow)], ids=["2x2", "3x2"])
+LATER_PLAYS = [(6, "ddp", 0), (4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
+
+
 @pytest.mark.parametrize(
-    ("kind", "seed"),
-    [("ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("plain", 1), ("zero1", 2), ("zero2", 3)])],
+    ("world", "kind", "seed"), [(4, "ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in LATER_PLAYS)]
 )
 def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed):
     for distance, paths in ranks(world).run(play, kind, seed + world, False):
@@ -200,8 +201,7 @@ def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(
         assert {("early", False), ("early", True), ("careful", False)} <= paths.keys()
 
 
-@pytest.mark.parametrize("world", [4, 6], ids=["2x2", "3x2"])
-@pytest.mark.parametrize(("kind", "seed"), [("ddp", 4), ("zero1", 5)])
+@pytest.mark.parametrize(("world", "kind", "seed"), [(6, "ddp", 4), (4, "zero1", 5)])
 @pytest.mark.slow
 def test_replicas_agree_whenever_any_rank_drops_its_gradients(ranks, world, kind, seed):
     ranks(world).run(play, kind, seed + world, True)

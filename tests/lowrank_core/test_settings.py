@@ -58,8 +58,9 @@ def test_groups_and_schedulers_steer_each_parameter():
     scheduler.step()
     assert torch.equal(first, before[0])
     torch.testing.assert_close(second, before[1] * 0.95)
-    model(batch(0, 4)).backward()
-    optimizer.step()
+    for _ in range(3):  # After a zero gradient, rows wait for their next sketch.
+        model(batch(0, 4)).backward()
+        optimizer.step()
     assert (first - before[0]).abs().mean() > 0.01
     with pytest.raises(LowRankError, match="only lr, betas, eps, weight_decay can differ"):
         fsdp_lowrank.wrap(other := Probe(), [{"params": other.parameters(), "rank": 3}])

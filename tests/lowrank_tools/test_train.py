@@ -13,6 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.faults import kill_repeatedly, wait_for_step
@@ -69,7 +70,7 @@ def test_every_ready_config_trains(ranks, command, tmp_path, config):
 def test_adamw_carries_on_from_lowranks_model_and_back(ranks, command, tmp_path):
     source, losses = "micro", []
     for index, optimizer in enumerate(["adamw", "lowrank", "adamw"]):
-        flags = ["--backend", "fsdp2", "--dtype", "bf16", "--optimizer", optimizer, "--model", source, "--lr", 5e-4]
+        flags = ["--backend", "fsdp2", "--dtype", "bf16", "--optimizer", optimizer, "--model", source, "--lr", 2e-4]
         assert ranks(2).run(main, command(*flags, output=str(index))) == [0, 0]
         source = tmp_path / f"{index}/model"
         losses.append(read_metrics(source.parent).rows[-1]["valid_loss"])
@@ -116,7 +117,7 @@ def test_a_config_for_muon_gives_one_result_with_and_without_deepspeed(ranks, co
     (config := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "LowRankMuon", "params": params}}))
     for backend in ("zero3", "fsdp1"):
         assert ranks(2).run(main, command("--config", config, "--backend", backend, output=backend)) == [0, 0]
-        weights.append(final_weights(tmp_path / backend))
+        weights.append(load_file(tmp_path / backend / "model/model.safetensors"))
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
     (saved, *_) = (tmp_path / "fsdp1/checkpoints").rglob("*optim_states.pt")
     groups = torch.load(saved, weights_only=True)["lowrank"]["groups"]

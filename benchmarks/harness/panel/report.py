@@ -7,7 +7,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import DOCS, markdown, publish
+from benchmarks.harness.tables import CURVES_FILE, DOCS, markdown, publish
 
 from . import studies
 from .comparison import Comparison, compare, extra_tokens, mean_of
@@ -15,7 +15,11 @@ from .contestant import Run
 from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, SEEDS, TIGHT_BITS, TUNING, WIDTHS, tuned_adamw
 
 FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
-BUDGET_NAMES = {None: "Default budget", TIGHT_BITS: f"{TIGHT_BITS} bits"}
+MEANS = {"**Mean, for tuning**": TUNING, "**Mean, held out**": HELD_OUT, "**Mean, all**": PANEL}
+COLUMNS = {
+    None: ("Default budget", "Lag", "Tokens"),
+    TIGHT_BITS: (f"{TIGHT_BITS} bits", "Lag there", "Tokens there"),
+}
 
 
 def panel(results: Ledger) -> None:
@@ -40,22 +44,17 @@ def _workload(results: Ledger, name: str, adamw: Run, muon: Run) -> dict[str, ob
 
 
 def _publish_rule(results: Ledger, rule: str, runs: dict[str, Run], adamw: dict[str, Run]) -> None:
-    means = {"**Mean, for tuning**": TUNING, "**Mean, held out**": HELD_OUT, "**Mean, all**": PANEL}
-    rows = {name: {"Workload": name} for name in (*PANEL, *means)}
+    rows = {name: {"Workload": name} for name in (*PANEL, *MEANS)}
     sent = []
-    for bits, budget in BUDGET_NAMES.items():
+    for bits, headings in COLUMNS.items():
         found = {name: compare(results, replace(runs[name], bits=bits), adamw[name], SEEDS) for name in PANEL}
         tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in PANEL}
-        for label, names in means.items():
-            found[label], tokens[label] = (
-                mean_of([found[name] for name in names]),
-                fmean(tokens[name] for name in names),
-            )
+        sent.append(" to ".join(f"{end(each.bits for each in found.values()):.2f}" for end in (min, max)))
+        for label, names in MEANS.items():
+            found[label] = mean_of([found[name] for name in names])
+            tokens[label] = fmean(tokens[name] for name in names)
         for name, row in rows.items():
-            row[budget] = str(found[name])
-            row[f"Lag{'' if bits is None else ' '}"] = f"{found[name].lag:+.1%}"
-            row[f"Tokens{'' if bits is None else ' '}"] = f"{tokens[name]:+.0%}"
-        sent.append(f"{min(found[name].bits for name in PANEL):.2f} to {max(found[name].bits for name in PANEL):.2f}")
+            row.update(zip(headings, (str(found[name]), f"{found[name].lag:+.1%}", f"{tokens[name]:+.0%}")))
     note = f"\nBits sent for a parameter in a step: {sent[0]} at the default budget, and {sent[1]} at the other.\n"
     publish(f"quality: {rule}", markdown(list(rows.values())) + note)
 
@@ -87,6 +86,9 @@ def rivals(results: Ledger) -> None:
     ]
     publish("quality: rivals", markdown(rows))
     _plot([(name, found) for name, _, found in entries])
+    best = {name: run for name, run, _ in entries if run.bits is None}
+    raced = {"adamw": adamw, "powersgd": best["PowerSGD"], "lowrank": replace(adamw, contestant="lowrank")}
+    CURVES_FILE.write_text(json.dumps({name: results[run]["curve"] for name, run in raced.items()}) + "\n")
 
 
 def _tokens(extra: float) -> str:
