@@ -15,7 +15,12 @@ from .contestant import Run
 from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, SEEDS, TIGHT_BITS, TUNING, WIDTHS, tuned_adamw
 
 FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
-MEANS = {"**Mean, for tuning**": TUNING, "**Mean, held out**": HELD_OUT, "**Mean, all**": PANEL}
+MEANS = {
+    "**Mean, for tuning**": list(TUNING),
+    "**Mean, held out**": list(HELD_OUT),
+    "**Mean, all**": list(PANEL),
+    "**Mean, where AdamW does not stall**": [name for name in PANEL if name != studies.ADAMW_STALLS_ON],
+}
 COLUMNS = {
     None: ("Default budget", "Lag", "Tokens"),
     TIGHT_BITS: (f"{TIGHT_BITS} bits", "Lag there", "Tokens there"),

@@ -43,6 +43,7 @@ WIDTHS = {
     width: _start(Workload("llama", width, "prose", 1024, 300, 1024), lr, 2.4e-2)
     for width, lr in ((64, 8e-3), (128, 3e-3), (256, 1.5e-3))
 }
+ADAMW_STALLS_ON = "GPT-2, large vocabulary"
 RIVALS_ON = "Llama"
 VARIANTS = [("refresh_every", 2), ("refresh_every", 8), ("residual", False), ("equalize", False), ("wire_bits", 16)]
 
