@@ -43,8 +43,9 @@ def compare(results: Ledger, run: Run, adamw: Run, seeds: Sequence[int] = (0,)) 
 
 
 def mean_of(comparisons: Sequence[Comparison]) -> Comparison:
-    """Over workloads, seed by seed. The lag is the worst one's."""
-    gaps = [fmean(of_a_seed) for of_a_seed in zip(*(each.gaps for each in comparisons))]
+    """Over workloads, seed by seed. A single seed stands for all. The lag is the worst workload's."""
+    seeds = range(max(len(each.gaps) for each in comparisons))
+    gaps = [fmean(each.gaps[seed % len(each.gaps)] for each in comparisons) for seed in seeds]
     return Comparison(gaps, max(each.lag for each in comparisons), fmean(each.bits for each in comparisons))
 
 

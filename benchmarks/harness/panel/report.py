@@ -12,7 +12,7 @@ from benchmarks.harness.tables import CURVES_FILE, DOCS, markdown, publish
 from . import studies
 from .comparison import Comparison, compare, extra_tokens, mean_of
 from .contestant import Run
-from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, SEEDS, TIGHT_BITS, TUNING, WIDTHS, tuned_adamw
+from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, TIGHT_BITS, TUNING, WIDTHS, seeds_of, tuned_adamw
 
 FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
 MEANS = {
@@ -52,7 +52,9 @@ def _publish_rule(results: Ledger, rule: str, runs: dict[str, Run], adamw: dict[
     rows = {name: {"Workload": name} for name in (*PANEL, *MEANS)}
     sent = []
     for bits, headings in COLUMNS.items():
-        found = {name: compare(results, replace(runs[name], bits=bits), adamw[name], SEEDS) for name in PANEL}
+        found = {
+            name: compare(results, replace(run, bits=bits), adamw[name], seeds_of(run)) for name, run in runs.items()
+        }
         tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in PANEL}
         sent.append(" to ".join(f"{end(each.bits for each in found.values()):.2f}" for end in (min, max)))
         for label, names in MEANS.items():

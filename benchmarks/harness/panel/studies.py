@@ -109,8 +109,13 @@ def shortened(run: Run) -> Run:
     return replace(run, workload=replace(run.workload, steps=round(SHORTER * run.workload.steps)))
 
 
+def seeds_of(run: Run) -> Sequence[int]:
+    """A long run costs five of the others."""
+    return SEEDS[:1] if run.workload == TUNING["Long run"].workload else SEEDS
+
+
 def over_seeds(run: Run) -> list[Run]:
-    return [replace(run, seed=seed) for seed in SEEDS]
+    return [replace(run, seed=seed) for seed in seeds_of(run)]
 
 
 def _first_trial(adamw: Run, entry: Entry) -> Run:
