@@ -43,6 +43,7 @@ def rows_that_moved(backend, node_size, settings):
 
 
 @cases("2", "2x2", backends=("zero2", "zero3", "fsdp2", "fsdp1"))
+@pytest.mark.slow
 def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, node_size):
     settings = {"wire_bits": 2, "equalize": backend != "fsdp1"} if node_size == 1 else {"wire_bits": 4}
     tokens, positions = ranks(world).run(rows_that_moved, backend, node_size, settings)[0]

@@ -60,7 +60,8 @@ def losses(way, stage):
     return torch.stack(values).tolist(), len(optimizer.engine.plan.muon)
 
 
-@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_renaming_it_and_lowrank_run_give_the_same_run(ranks, stage):
     renamed, *imposed = (ranks(2).run(losses, way, stage)[0] for way in ("LowRankMuon", "Muon", "an object"))
     assert imposed == [renamed, renamed] and renamed[1] == 14 and renamed[0][-1] < renamed[0][0]
@@ -74,6 +75,7 @@ def test_renaming_it_and_lowrank_run_give_the_same_run(ranks, stage):
         ({"muon_lr": -1}, "0 or more"),
     ],
 )
+@pytest.mark.slow
 def test_what_it_cannot_honour_is_refused(ranks, params, message):
     config = CONFIG | {"optimizer": {"type": "LowRankMuon", "params": params}}
     assert all(message in text for text in ranks(2).run(refusal, config))

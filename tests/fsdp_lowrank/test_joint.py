@@ -67,6 +67,7 @@ def taken_over_and_wrapped(backend):
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
+@pytest.mark.slow
 def test_it_is_the_same_run_as_with_the_rule_and_groups(ranks, backend):
     taken_over, wrapped, stats, expected = ranks(2).run(taken_over_and_wrapped, backend)[0]
     assert taken_over == wrapped and stats.steps == 5 and stats.bytes_sent == expected.bytes_sent and stats.saving > 10
