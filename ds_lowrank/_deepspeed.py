@@ -1,32 +1,43 @@
 """Every private DeepSpeed name that this package uses. tests/test_private_names.py watches them."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import zero_to_fp32
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 
+from lowrank_core.announce import check_release
 from lowrank_core.comm.collectives import Group
-from lowrank_core.patches import LIBRARY_PATCHES, Patches
+from lowrank_core.patches import Patches
+from lowrank_core.spans import even_share
 
 
 def install(engine_class: Any) -> None:
     """Turn a new engine into an `engine_class` if that class wants it. Any other is built exactly as before."""
     signature = inspect.signature(DeepSpeedEngine.__init__)
 
-    @LIBRARY_PATCHES.around(DeepSpeedEngine, "__init__")
+    @Patches().around(DeepSpeedEngine, "__init__")
     def initialize(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         config = given["config_class"]._param_dict
+        if given.get("optimizer") is not None or config.get("optimizer"):
+            engine_class.make_way_for(config, given["model"])
         if engine_class.wanted(config, given.get("optimizer")):
+            check_release("deepspeed", deepspeed.__version__)
             engine_class.check(config, given.get("optimizer"), given.get("mpu"), type(self) is DeepSpeedEngine)
             self.__class__ = engine_class
         stock(self, *args, **kwargs)
@@ -39,6 +50,9 @@ def avoid_compiling() -> None:
 
 class EngineSeams(DeepSpeedEngine):
     """Maps the private steps of DeepSpeed's engine to methods that `LowRankEngine` implements."""
+
+    quantizer = None
+    """Before 0.20, the step asks for it."""
 
     @property
     def config_dict(self) -> dict[str, Any]:
@@ -119,16 +133,81 @@ def gather_after_current_stream(coordinator: Any) -> None:
         stream.wait_stream(get_accelerator().current_stream())
 
 
+def release_leftovers(coordinator: Any) -> None:
+    """Of gathered weights, after a backward pass. Before 0.19, the step alone did that."""
+    if hasattr(coordinator, "release_backward_leftovers"):
+        coordinator.release_backward_leftovers()
+
+
+def around_gathered_parameters(
+    starting: Callable[[list[Tensor], int], int], finishing: Callable[[list[Tensor], int], None], patches: Patches
+) -> None:
+    """For each `GatheredParameters` with a `modifier_rank`. `starting` gives the rank that DeepSpeed is told."""
+
+    @patches.around(deepspeed.zero.GatheredParameters, "__init__")
+    def initialize(stock: Any, self: Any, params: Any, modifier_rank: Any = None, *args: Any, **kwargs: Any) -> None:
+        if modifier_rank is not None and isinstance(params, Iterable):
+            params = [params] if isinstance(params, Tensor) else list(params)
+            self.lowrank_edit = params, modifier_rank
+            modifier_rank = starting(params, modifier_rank)
+        stock(self, params, modifier_rank, *args, **kwargs)
+
+    @patches.around(deepspeed.zero.GatheredParameters, "__exit__")
+    def finish(stock: Any, self: Any, *exception: Any) -> None:
+        stock(self, *exception)
+        if self.enabled and hasattr(self, "lowrank_edit"):
+            finishing(*self.lowrank_edit)
+
+
+def answer_for_fragments(answer: Callable[[Any], Any], patches: Patches) -> None:
+    """DeepSpeed's `safe_get_*` and `safe_set_*` look for these on a parameter. `answer` raises AttributeError, or gives
+    what stands in for ZeRO's optimizer. Parameters that have the attribute themselves keep theirs."""
+
+    class Lookup:
+        def __init__(self, method: str | None = None) -> None:
+            self._method = method
+
+        def __get__(self, param: Any, kind: type) -> Any:
+            if param is None:
+                return self
+            return answer(param) if self._method is None else getattr(answer(param), self._method)
+
+    for name in ("_z3_optimizer", "_hp_mapping"):
+        patches.replace(nn.Parameter, name, Lookup())
+    for name in ("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad"):
+        patches.replace(nn.Parameter, name, Lookup(name))
+
+
+def allowing_own_classes() -> AbstractContextManager[None]:
+    """For reading stock DeepSpeed's files with `weights_only`."""
+    return torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler])
+
+
+def stock_stage_3_weights(folder: Path) -> dict[str, Any]:
+    """Each is put together when `contiguous` is called. DeepSpeed's reader would unpickle anything but for the flag."""
+    with allowing_own_classes(), mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+        return zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder.parent), folder.name, lazy_mode=True)
+
+
 def is_partitioned(param: Tensor) -> bool:
     return hasattr(param, "ds_id")
 
 
 def full_shape(param: Any) -> tuple[int, ...]:
-    return tuple(param.ds_shape)
+    return tuple(param.ds_shape if is_partitioned(param) else param.shape)
 
 
 def partition(param: Any) -> Tensor:
     return param.ds_tensor.detach()
+
+
+def partition_ranks(param: Any) -> int:
+    return param.ds_process_group.size()
+
+
+def held_length(param: Any) -> int:
+    """Of this rank's partition, without its padding."""
+    return even_share(param.ds_numel, partition_ranks(param), param.ds_process_group.rank()).length
 
 
 def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None:

@@ -10,10 +10,12 @@ from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.storage.checkpoint import rank_record, restore
-from lowrank_core.storage.folders import SUFFIX, read_file, write_durably, write_save
+from lowrank_core.storage.folders import SUFFIX, write_durably, write_save
 from lowrank_core.storage.pieces import SAME_CHECKPOINT
 
-MODEL_FILE = "mp_rank_00_model_states.pt"
+from . import stock_checkpoint
+from .stock_checkpoint import MODEL_FILE
+
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -46,7 +48,8 @@ def save(
     files = {f"zero_pp_rank_{world_rank()}_mp_rank_00{SUFFIX}": {"lowrank": record, "optimizer_state_dict": as_stage_2}}
     if world_rank() == 0:
         shapes = [{name: torch.Size(shape)} for name, shape in record["shapes"].items()]
-        files[MODEL_FILE] = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes}
+        model = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes}
+        files[MODEL_FILE] = (client_state or {}) | model  # Lightning's converter looks for its state here.
     write_save(Path(save_dir, tag), files)
     with on_every_rank():
         if engine.local_rank == 0:
@@ -81,39 +84,28 @@ def load(
     folder, optimizer_too = Path(load_dir, str(tag)), load_optimizer_states and not load_module_only
     engine.before_step()
     with on_every_rank():
-        dense = _read_dense(engine, folder, optimizer_too)
-    require_agreement({"whether the checkpoint is lowrank's": dense is None}, SAME_CHECKPOINT)
-    if dense is not None:
-        engine.module.load_state_dict(dense, strict=load_module_strict)
-        return str(folder), {}
+        stock = stock_checkpoint.read(folder)
+    require_agreement({"whether the checkpoint is lowrank's": stock is None}, SAME_CHECKPOINT)
+    if stock is not None:
+        stock_checkpoint.load_weights(engine, folder, stock, optimizer_too, load_module_strict)
+        if load_module_only:
+            return str(folder), {}
+        _resume_counting(engine, {name: stock[name] for name in _COUNTERS}, stock, load_lr_scheduler_states)
+        return str(folder), {key: value for key, value in stock.items() if key not in ("module", "optimizer")}
 
     record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
     engine.weights_were_written()
     saved, stats = record.get("deepspeed", {}), engine.optimizer.stats  # Another back end may have saved it.
     if not load_module_only:
-        for name, value in saved.get("counters", {"global_steps": stats.steps + stats.skipped_steps}).items():
-            setattr(engine, name, value)
-        if load_lr_scheduler_states and engine.lr_scheduler and saved.get("lr_scheduler"):
-            engine.lr_scheduler.load_state_dict(saved["lr_scheduler"])
+        counters = saved.get("counters", {"global_steps": stats.steps + stats.skipped_steps})
+        _resume_counting(engine, counters, saved, load_lr_scheduler_states)
     if optimizer_too and engine.optimizer.loss_scaler:
         vars(engine.optimizer.loss_scaler).update(saved.get("loss_scaler", {}))
     return str(folder), record["extra"] or {}
 
 
-def _read_dense(engine: Any, folder: Path, optimizer_too: bool) -> dict[str, torch.Tensor] | None:
-    """The weights of a checkpoint that another optimizer saved, or None if it is lowrank's."""
-    if any(folder.glob(f"rank_*{SUFFIX}")) or not any(folder.glob("*_model_states.pt")):
-        return None
-    saved = read_file(folder / MODEL_FILE) if (folder / MODEL_FILE).exists() else None
-    if saved is not None and "ds_config" not in saved:
-        return None
-    if optimizer_too:
-        raise LowRankError(
-            f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights."
-        )
-    if saved is None or engine.coordinator:
-        raise LowRankError(
-            f"{folder} was saved with another optimizer, and ZeRO-3 is involved. Convert it with its zero_to_fp32.py, "
-            "and load those weights before deepspeed.initialize."
-        )
-    return saved["module"]
+def _resume_counting(engine: Any, counters: dict[str, int], saved: dict[str, Any], scheduler_too: bool) -> None:
+    for name, value in counters.items():
+        setattr(engine, name, value)
+    if scheduler_too and engine.lr_scheduler and saved.get("lr_scheduler"):
+        engine.lr_scheduler.load_state_dict(saved["lr_scheduler"])

@@ -1,23 +1,26 @@
 """DeepSpeed's engine, with lowrank in the place of ZeRO's gradient reduction and optimizer."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NoReturn
 
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon
+from lowrank_core.layout.shard import Layout
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import adamw_groups
 
-from . import _huggingface, checkpoint
-from ._deepspeed import EngineSeams, full_shape, gather_after_current_stream, is_partitioned
+from . import _deepspeed, checkpoint
 from .config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from .optimizer import LowRankAdam
-from .stage3 import partition_group, stage3_layout
+from .stage3 import is_partitioned_in_nodes, partition_group, stage3_layout
 
 
 def _not_replaceable(kind: str) -> LowRankError:
@@ -26,7 +29,10 @@ def _not_replaceable(kind: str) -> LowRankError:
     )
 
 
-class LowRankEngine(EngineSeams):
+_engines: "weakref.WeakSet[LowRankEngine]" = weakref.WeakSet()
+
+
+class LowRankEngine(_deepspeed.EngineSeams):
     coordinator: Any = None
     """ZeRO-3's gatherer of weights."""
 
@@ -38,11 +44,22 @@ class LowRankEngine(EngineSeams):
     @classmethod
     def wanted(cls, config: dict[str, Any], optimizer: Any) -> bool:
         return (
-            cls.imposed is not None
+            (cls.imposed is not None and (optimizer is not None or bool(config.get("optimizer"))))
             or names_lowrank(config)
             or isinstance(optimizer, LowRankAdam)
             or getattr(optimizer, "func", optimizer) is LowRankAdam
         )
+
+    @staticmethod
+    def make_way_for(config: dict[str, Any], model: nn.Module) -> None:
+        """A new engine of any kind ends lowrank's earlier ones on its model. Collective."""
+        params = set(model.parameters())
+        for engine in [engine for engine in _engines if not params.isdisjoint(engine.module.parameters())]:
+            engine.before_step()
+            engine.let_go()
+        is_stage_3 = lookup(config, "zero_optimization.stage") == 3
+        if is_stage_3 and any(map(is_partitioned_in_nodes, params)) and not names_lowrank(config):
+            _deepspeed.partition_over(model, dist.group.WORLD, config)
 
     @staticmethod
     def check(config: dict[str, Any], optimizer: Any, mpu: Any, plain_engine: bool) -> None:
@@ -68,19 +85,22 @@ class LowRankEngine(EngineSeams):
                 )
             optimizer = self._make_optimizer(given, model_parameters)
             optimizer.settings = merge_settings(optimizer.settings, self.config_dict, self.gradient_clipping())
-        optimizer.require_same_settings()
-        topology = from_node_size(optimizer.settings.node_size)
+        optimizer.stands_in = self.imposed is not None
+        optimizer.bind(self.module, partial(self._lay_out, optimizer))
         if self.zero_optimization_partition_weights():
-            layout = stage3_layout(self.module, optimizer.trained, topology, self.config_dict, self.device)
-            self.coordinator = self.make_parameter_coordinator(partition_group(topology))
-        else:
-            passes = self.gradient_accumulation_steps()
-            layout = unsharded_layout(self.module, optimizer.trained, topology, self._is_syncing, passes)
-        optimizer.bind(layout)
+            self.coordinator = self.make_parameter_coordinator(partition_group(optimizer.engine.layout.topology))
+            optimizer.parameter_offload = self.coordinator
         optimizer.follow(self.make_loss_scaler(), self.zero_optimization_partition_gradients())
         self.weights_were_written()
-        _huggingface.add_stats_to_trainer_logs()
+        _engines.add(self)
         return optimizer
+
+    def _lay_out(self, optimizer: LowRankAdam, trained: Collection[Tensor]) -> Layout:
+        topology = from_node_size(optimizer.settings.node_size)
+        if self.zero_optimization_partition_weights():
+            return stage3_layout(self.module, trained, topology, self.config_dict, self.device)
+        name, passes = f"DeepSpeed ZeRO-{int(self.zero_optimization_stage())}", self.gradient_accumulation_steps()
+        return unsharded_layout(self.module, trained, topology, name, self._is_syncing, passes)
 
     def _make_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
         given = given(model_parameters) if callable(given) else given
@@ -109,11 +129,8 @@ class LowRankEngine(EngineSeams):
         return LowRankAdam(adamw_groups(given), **settings)
 
     def _hidden_matrices(self) -> set[Tensor]:
-        return {
-            param
-            for name, param in self.module.named_parameters()
-            if gets_muon(name, len(full_shape(param)) if is_partitioned(param) else param.ndim)
-        }
+        named = self.module.named_parameters()
+        return {param for name, param in named if gets_muon(name, len(_deepspeed.full_shape(param)))}
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         self.optimizer.engine.backward_ended()  # The last one may have raised an exception.
@@ -130,7 +147,7 @@ class LowRankEngine(EngineSeams):
         """DeepSpeed calls this at the end of each backward pass."""
         self.optimizer.engine.backward_ended()
         if self.coordinator:
-            self.coordinator.release_backward_leftovers()
+            _deepspeed.release_leftovers(self.coordinator)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -159,7 +176,7 @@ class LowRankEngine(EngineSeams):
 
     def weights_were_written(self) -> None:
         if self.coordinator:
-            gather_after_current_stream(self.coordinator)
+            _deepspeed.gather_after_current_stream(self.coordinator)
 
     def after_step(self) -> None:
         self.weights_were_written()
@@ -173,10 +190,22 @@ class LowRankEngine(EngineSeams):
     save_checkpoint = checkpoint.save
     load_checkpoint = checkpoint.load
 
-    def destroy(self) -> None:
+    def offload_states(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise LowRankError(
+            f"{NAME} cannot move its state between devices during a run. To keep the large part in host memory, set "
+            'offload_optimizer to {"device": "cpu"} in the config.'
+        )
+
+    reload_states = offload_states
+
+    def let_go(self) -> None:
+        _engines.discard(self)
         if self.coordinator:
             self.coordinator.destroy()
             self.coordinator = None
         if optimizer := self.__dict__.get("optimizer"):
-            optimizer.engine.close()
+            optimizer.detach()
+
+    def destroy(self) -> None:
+        self.let_go()
         super().destroy()

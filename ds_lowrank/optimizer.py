@@ -5,24 +5,34 @@ from typing import Any
 
 from lowrank_core.deepspeed_params import without_adam_keys
 from lowrank_core.optimizer import LowRankOptimizer
+from lowrank_core.patches import LIBRARY_PATCHES
 
-from . import _huggingface
+from . import _huggingface, weights_api
 
 
 class LowRankAdam(LowRankOptimizer):
     """Pass it to `deepspeed.initialize(optimizer=...)`, or name it in the config. Settings: docs/settings.md."""
 
+    loss_scaler: Any = None
+    """DeepSpeed's, once the engine is set up."""
+    parameter_offload: Any
+    """Under ZeRO-3, the gatherer of weights, by the name under which helpers for generation look for it."""
+    _keeps_micro_batches = False
+
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         super().__init__(params, **without_adam_keys(settings))
+        self._let_go_of_accelerate = LIBRARY_PATCHES.hold(self)
         _huggingface.keep_under_offload(LowRankAdam)
-        self.loss_scaler: Any = None
-        """DeepSpeed's, once the engine is set up."""
-        self._keeps_micro_batches = False
 
     def follow(self, loss_scaler: Any, partitions_gradients: bool) -> None:
         """For the engine, once it has bound this optimizer."""
         self.loss_scaler, self._keeps_micro_batches = loss_scaler, partitions_gradients
         self.engine.expect_loss_scale(self.cur_scale)
+        self._let_go_of_accelerate()
+
+    def _patch_libraries(self) -> None:
+        super()._patch_libraries()
+        weights_api.redirect()
 
     @property
     def overflow(self) -> bool:

@@ -34,10 +34,8 @@ def stage3_layout(
     hybrid = topology.fast is not None
     if not hybrid and (message := spanning_warning(FIX)):
         warnings.warn(message, stacklevel=1)
-    names, describe, infos = {param: names for names, param in distinct_parameters(model)}, Describer(model), {}
-    for param in names:
-        shape = _deepspeed.full_shape(param) if _deepspeed.is_partitioned(param) else param.shape
-        infos[param] = describe(names[param], shape)
+    describe = Describer(model)
+    infos = {param: describe(names, _deepspeed.full_shape(param)) for names, param in distinct_parameters(model)}
     require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
     _deepspeed.partition_over(model, partition_group(topology), config)
     reconcile(list(persistent_buffers(model).values()), world())
@@ -50,9 +48,20 @@ def stage3_layout(
     dtypes = {shard.name: shard.param.dtype for shard in taken}
     gradients = whole_gradients(taken, dtypes, topology, device, lockstep=True)
     dtype = max(taken or shards, key=lambda shard: shard.info.numel).param.dtype
-    layout = build_layout(model, shards, gradients, topology, device, dtype, replicated=hybrid)
+    identities = list(map(id, infos))
+    layout = build_layout(
+        model,
+        shards,
+        gradients,
+        topology,
+        device,
+        dtype,
+        name="DeepSpeed ZeRO-3",
+        replicated=hybrid,
+        is_current=lambda: list(map(id, model.parameters())) == identities,
+    )
     for shard in taken:
-        layout.patches.keep(gradients.take_from(shard.param, shard.name))
+        layout.patches.keep(gradients.take_from(shard.param, shard.info))
     if not hybrid:
         _deepspeed.on_gather(model, layout.gathers.add, layout.patches)
     return layout
@@ -61,6 +70,10 @@ def stage3_layout(
 def partition_group(topology: Topology) -> Group:
     """Collective. Not the topology's own group, whose collectives run beside DeepSpeed's gathers."""
     return dist.group.WORLD if topology.fast is None else shared_group(consecutive_nodes(topology.node_size))
+
+
+def is_partitioned_in_nodes(param: Tensor) -> bool:
+    return _deepspeed.is_partitioned(param) and _deepspeed.partition_ranks(param) < world_size()
 
 
 def _weight(param: Tensor, span: Span) -> Tensor:

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowrank_core.comm.agreement import gather_json
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.patches import LIBRARY_PATCHES
-from lowrank_core.stats import add_stats, innermost
+from lowrank_core.stats import innermost
 from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
 from lowrank_core.storage.folders import read_file
+from lowrank_core.storage.state_dicts import NOT_LOWRANKS, warn_of_fresh_state
 
 Clip = Callable[[list[Tensor], float, float], Tensor | None]
 
@@ -37,7 +39,12 @@ def _save(optimizer: Any, checkpoint: str, index: int = 0) -> None:
 
 
 def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
-    restore(Path(checkpoint, f"optimizer_{index}_lowrank"), innermost(optimizer), optimizer_too=True, strict=False)
+    """A stock optimizer's checkpoint has no such folder, nor has one that was saved with save_only_model."""
+    folder = Path(checkpoint, f"optimizer_{index}_lowrank")
+    if any(gather_json(folder.exists())):
+        restore(folder, innermost(optimizer), optimizer_too=True, strict=False)
+    else:
+        warn_of_fresh_state(NOT_LOWRANKS)
 
 
 _around = LIBRARY_PATCHES.around
@@ -62,13 +69,6 @@ def redirect(clip: Clip) -> None:
         _redirect_accelerate(accelerate, clip)
     if trainer and LIBRARY_PATCHES.is_first("Trainer's files"):
         _redirect_trainer(trainer)
-    if trainer and LIBRARY_PATCHES.is_first("Trainer.log"):
-        _around(trainer.Trainer, "log")(_log_with_stats)
-
-
-def _log_with_stats(stock: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-    add_stats(logs, trainer.optimizer)
-    stock(trainer, logs, *args, **kwargs)
 
 
 def _redirect_fsdp_files(module: Any) -> None:
@@ -124,4 +124,7 @@ def _redirect_trainer(module: Any) -> None:
         if checkpoint is None or not unsharded(trainer):
             return stock(trainer, checkpoint)
         _load(trainer.optimizer, checkpoint)
-        trainer.lr_scheduler.load_state_dict(read_file(Path(checkpoint, module.SCHEDULER_NAME)))
+        if (path := Path(checkpoint, module.SCHEDULER_NAME)).exists():
+            trainer.lr_scheduler.load_state_dict(read_file(path))
+            for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr()):
+                group["lr"] = rate

@@ -3,12 +3,15 @@
 import functools
 import types
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict_loader
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
@@ -19,22 +22,47 @@ from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.spans import Span
 
 
-def inside_ddp_forward() -> nn.Module | None:
-    return DistributedDataParallel._get_active_ddp_module()
-
-
-def ddp_around_own_work(ddp: DistributedDataParallel, wrapper: Callable[..., Any], patches: Patches) -> None:
+def ddp_around_own_work(before: Callable[..., Any], after: Callable[..., Any], patches: Patches) -> None:
     """What DDP does before and after its module's forward. Hooks would miss a direct call, and one that has begun."""
-    patches.around(ddp, "_pre_forward")(wrapper)
-    patches.around(ddp, "_post_forward")(wrapper)
+    patches.around(DistributedDataParallel, "_pre_forward")(before)
+    patches.around(DistributedDataParallel, "_post_forward")(after)
 
 
-def forget_scheduler_wrapper(optimizer: Any) -> None:
-    """An LR scheduler has wrapped `step` of the optimizer's former class, to see that it is called."""
-    if vars(optimizer).pop("step", None):
+def ddp_has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def ddp_stop_reducing(ddp: DistributedDataParallel, patches: Patches) -> None:
+    """Also for libraries that drive DDP's reducer themselves. It cannot be restarted, so DDP gets a new one after."""
+
+    def new_reducer() -> None:
+        parameters, are_sparse = ddp._build_params_for_reducer()
+        if parameters:
+            names = ddp._build_debug_param_to_name_mapping(parameters)
+            ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+        if parameters and ddp.static_graph:
+            ddp.static_graph = False
+            ddp._set_static_graph()
+
+    ddp._remove_autograd_hooks()
+    patches.callback(new_reducer)
+
+
+@contextmanager
+def changing_class(optimizer: Any) -> Iterator[None]:
+    """For a block in which an optimizer gets another class, and is initialized again."""
+    hooks = {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}
+    yield
+    vars(optimizer).update(hooks)
+    vars(optimizer).pop("_step_supports_amp_scaling", None)  # A fused AdamW would skip a step by itself.
+    if vars(optimizer).pop("step", None):  # An LR scheduler has wrapped the former one, to see that it is called.
         step: Any = functools.partial(type(optimizer).step)
         step._wrapped_by_lr_sched = optimizer._opt_called = True
         optimizer.step = types.MethodType(step, optimizer)
+
+
+def around_distributed_load(wrapper: Callable[..., None], patches: Patches) -> None:
+    patches.around(state_dict_loader, "_load_state_dict")(wrapper)
 
 
 def fsdp2_groups(model: nn.Module) -> Iterator[Any]:
@@ -53,8 +81,28 @@ def fsdp2_parameters(group: Any) -> list[Tensor]:
     return [member.sharded_param for member in group.fsdp_params]
 
 
-def fsdp2_replicates(group: Any) -> bool:
-    return hasattr(group.mesh_info, "replicate_process_group")
+def fsdp2_is_unchanged(groups: list[Any]) -> Callable[[], bool]:
+    """A load with assign=True gives FSDP other parameters."""
+
+    def identities() -> list[int]:
+        return [id(param) for group in groups for param in fsdp2_parameters(group)]
+
+    before = identities()
+    return lambda: identities() == before
+
+
+def fsdp2_replicas(group: Any) -> dist.ProcessGroup | None:
+    return getattr(group.mesh_info, "replicate_process_group", None)
+
+
+def fsdp2_mesh(group: Any) -> DeviceMesh:
+    """Without any dimension of tensor parallelism."""
+    return group.mesh_info.mesh
+
+
+def fsdp2_divide_factor(group: Any) -> float | None:
+    """What the sum over ranks is divided by, if the script has chosen that."""
+    return group.gradient_divide_factor
 
 
 def fsdp2_reduces(group: Any) -> bool:
@@ -87,6 +135,16 @@ def fsdp2_on_backward(group: Any, notify: Callable[[], None], patches: Patches) 
 
 def local_shard(tensor: Tensor) -> Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def flat_shard(param: Tensor) -> Tensor:
+    return local_shard(param).view(-1)
+
+
+def tile_of(param: Any) -> list[Span]:
+    """Where this rank's part of a DTensor lies in each dimension, as distributed checkpoints see it."""
+    (chunk,) = param.__create_chunk_list__()
+    return [Span(start, start + length) for start, length in zip(chunk.offsets, chunk.sizes)]
 
 
 @dataclass
@@ -138,10 +196,9 @@ class FlatUnit:
     def hook(self) -> Any:
         return self._module._comm_hook
 
-    def set_hook(self, state: Any, hook: Callable[..., None], patches: Patches) -> None:
+    def set_hook(self, state: Any, hook: Callable[..., None] | None) -> None:
         """`register_comm_hook` refuses the hybrid strategies, although the hook works with them."""
-        patches.replace(self._module, "_comm_hook", hook)
-        patches.replace(self._module, "_comm_hook_state", state)
+        self._module._comm_hook, self._module._comm_hook_state = hook, state
 
     def on_gather(self, count: Callable[[int], None], patches: Patches) -> None:
         @patches.around(self._handle, "_all_gather_flat_param")
@@ -154,28 +211,46 @@ def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
     return [FlatUnit(module) for module in FullyShardedDataParallel.fsdp_modules(model) if module._handle is not None]
 
 
-def redirect_clipping(clip: Callable[[list[Tensor], float, float], Tensor | None]) -> None:
+def redirect_clipping(
+    clip: Callable[[list[Tensor], float, float], Tensor | None], before_clipping_values: Callable[[list[Tensor]], None]
+) -> None:
     """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` gives None for parameters that are not ours."""
-    if not LIBRARY_PATCHES.is_first("clip_grad_norm_"):
-        return
 
     @_inside_no_grad_wrapper(clip_grad.clip_grad_norm_)
     def clip_norm(
-        stock: Any, parameters: Any, max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any
+        stock: Any,
+        parameters: Any,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
     ) -> Any:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        norm = clip(parameters, max_norm, float(norm_type))
-        return stock(parameters, max_norm, norm_type, *args, **kwargs) if norm is None else norm
+        parameters = _listed(parameters)
+        if (norm := clip(parameters, max_norm, float(norm_type))) is None:
+            return stock(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+        if error_if_nonfinite:
+            nn.utils.get_total_norm(local_shard(norm), error_if_nonfinite=True)  # For torch's own error.
+        return norm
+
+    @_inside_no_grad_wrapper(clip_grad.clip_grad_value_)
+    def clip_values(stock: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = _listed(parameters)
+        before_clipping_values(parameters)
+        stock(parameters, *args, **kwargs)
 
     @_inside_no_grad_wrapper(clip_grad._clip_grads_with_norm_)
     def clip_with_norm(
         stock: Any, parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        parameters = _listed(parameters)
         if (norm := clip(parameters, max_norm, 2.0)) is None:
             stock(parameters, max_norm, total_norm, *args, **kwargs)
         else:  # The caller took it from `.grad`, which holds nothing, and will log it.
             local_shard(total_norm).copy_(local_shard(norm))
+
+
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 def _inside_no_grad_wrapper(function: Any) -> Callable[[Callable[..., Any]], None]:
@@ -195,6 +270,5 @@ def redirect_unscaling(unscale: Callable[[torch.optim.Optimizer, Tensor], bool |
             return stock(scaler, optimizer, inverse, found, *args)
         return {found.device: found.fill_(overflowed)}
 
-    if LIBRARY_PATCHES.is_first("GradScaler"):
-        for scaler_class in (torch.amp.GradScaler, ShardedGradScaler):
-            LIBRARY_PATCHES.around(scaler_class, "_unscale_grads_")(unscale_grads)
+    for scaler_class in (torch.amp.GradScaler, ShardedGradScaler):
+        LIBRARY_PATCHES.around(scaler_class, "_unscale_grads_")(unscale_grads)

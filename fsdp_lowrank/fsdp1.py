@@ -13,10 +13,9 @@ from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.comm.collectives import reduce_scatter, world_size
 from lowrank_core.comm.topology import Topology, from_node_size, from_sharding, spanning_warning
 from lowrank_core.layout.builder import build_layout, whole_gradients
-from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients
+from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients, as_trainable
 from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.selection import Describer
-from lowrank_core.spans import Span
 
 from ._torch import FlatMember, FlatUnit, fsdp1_units
 
@@ -43,27 +42,29 @@ class FlatModel:
         topology = _topology(first, spans_world, node_size)
 
         describe, paths = Describer(model), {module: path for path, module in model.named_modules()}
-        self._taken: dict[FlatUnit, list[tuple[str, Span]]] = {unit: [] for unit in units}
+        self._taken: dict[FlatUnit, list[tuple[str, FlatMember]]] = {unit: [] for unit in units}
         shards, dtypes, readers = [], {}, {}
         for unit, member in members:
             info = describe([f"{paths[module]}.{name}" for module, name in member.owners], member.shape)
             gradient_span = topology.share(info.numel) if spans_world else member.own
             shards.append(Shard(info, member.param, member.own, partial(_weight, unit, member), gradient_span))
             if member.param in trained:
-                self._taken[unit].append((info.name, member.in_flat))
+                self._taken[unit].append((info.name, member))
                 dtypes[info.name] = unit.reduce_dtype
                 readers[info.name] = partial(_reduced_gradient, unit, member)
         self._gradients: TakenGradients | FrameworkGradients = FrameworkGradients(readers)
         if spans_world:
             taken = [shard for shard in shards if shard.param in trained]
             self._gradients = whole_gradients(taken, dtypes, topology, first.device, lockstep=True)
-        options = {"replicated": not spans_world, "check": self._require_reduced}
+        name = "fully sharded FSDP1" if spans_world else "hybrid FSDP1" if first.sharded else "FSDP1 with no sharding"
+        options = {"name": name, "replicated": not spans_world, "check": self._require_reduced}
         self.layout = build_layout(
             model, shards, self._gradients, topology, first.device, first.reduce_dtype, **options
         )
 
         for unit in units:
-            if unit.flat.requires_grad:
+            self.layout.patches.callback(unit.set_hook, None, None)
+            with as_trainable(unit.flat):
                 self.layout.patches.keep(unit.flat.register_post_accumulate_grad_hook(partial(self._note, unit)))
             if spans_world and topology.nodes > 1:
                 unit.on_gather(self.layout.gathers.add, self.layout.patches)
@@ -90,15 +91,15 @@ class FlatModel:
         ranks = unit.group.size() * (1 if unit.between_nodes is None else unit.between_nodes.size())
         if ranks != world_size():
             raise LowRankError(
-                f"FSDP covers {ranks} of the {world_size()} ranks. Tensor and pipeline parallelism are not supported. "
-                f"To shard inside each node: {HYBRID_FIX}"
+                f"FSDP covers {ranks} of the {world_size()} ranks. Pipeline parallelism is not supported, and tensor "
+                f"parallelism needs FSDP2. To shard inside each node: {HYBRID_FIX}"
             )
         if any(unit.hook is not None for unit in self._units):
             raise LowRankError("The model already has a communication hook. Remove it: lowrank does the communication.")
 
     def register(self, optimizer: Any) -> None:
         for unit in self._units:
-            unit.set_hook(optimizer, comm_hook, self.layout.patches)
+            unit.set_hook(optimizer, comm_hook)
 
     def require_hook(self) -> None:
         if any(unit.hook is None for unit in self._units):
@@ -114,8 +115,9 @@ class FlatModel:
                 output.copy_(reduce_scatter(gradient.view(topology.node_size, -1), topology.fast, mean=True))
             return
         assert output is not None
-        for name, span in reversed(self._taken[self._current]):
-            self._gradients.add(name, span.of(gradient))
+        for name, member in reversed(self._taken[self._current]):
+            if member.param.requires_grad:
+                self._gradients.add(name, member.in_flat.of(gradient))
         output.zero_()
 
     def zero_grad(self) -> None:
@@ -126,7 +128,7 @@ class FlatModel:
 def _topology(unit: FlatUnit, spans_world: bool, node_size: int | None) -> Topology:
     if spans_world:
         if message := spanning_warning(HYBRID_FIX):
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=1)
         return from_node_size(node_size)
     mine = dist.get_process_group_ranks(unit.group) if unit.sharded else [dist.get_rank()]
     nodes = [list(ranks) for ranks in sorted(set(map(tuple, gather_json(mine))))]

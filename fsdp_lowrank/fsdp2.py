@@ -1,7 +1,7 @@
 """The layout of a model sharded with `fully_shard`."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from math import prod
 from typing import Any
@@ -15,21 +15,16 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_size
-from lowrank_core.comm.groups import group_of_one
-from lowrank_core.comm.topology import from_node_size, from_sharding, spanning_warning
+from lowrank_core.comm.topology import from_node_size, spanning_warning
 from lowrank_core.layout.builder import build_layout, whole_gradients
-from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients
+from lowrank_core.layout.gradients import TakenGradients
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
 from lowrank_core.spans import Span, even_share
 
 from . import _torch
-
-HYBRID_FIX = (
-    'Pass fully_shard a 2-D mesh: init_device_mesh("cuda", (nodes, ranks_per_node), '
-    'mesh_dim_names=("replicate", "shard")).'
-)
+from .fsdp2_hybrid import HYBRID_FIX, hybrid_layout
 
 
 def reshard(model: nn.Module) -> None:
@@ -40,46 +35,15 @@ def reshard(model: nn.Module) -> None:
 
 
 def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> Layout:
-    groups = list(_torch.fsdp2_groups(model))
-    hybrid, describe = _torch.fsdp2_replicates(groups[0]), Describer(model)
+    groups, describe = list(_torch.fsdp2_groups(model)), Describer(model)
     names: dict[Any, list[str]] = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
         for param, (name, *_) in names.items():
-            _check(name, param, param in trained, hybrid)
+            _check(name, param, param in trained)
         infos = {param: describe(names[param], param.shape) for param in names if isinstance(param, DTensor)}
-        mesh = next(iter(infos)).device_mesh
-        if any(not torch.equal(param.device_mesh.mesh, mesh.mesh) for param in infos):
-            raise LowRankError(
-                "The model's parameters lie on several meshes. Pass every fully_shard call the same one."
-            )
-    return (_hybrid_layout if hybrid else _flat_layout)(model, groups, infos, trained, node_size)
-
-
-def _hybrid_layout(
-    model: nn.Module, groups: list[Any], infos: dict[Any, Parameter], trained: Collection[Tensor], node_size: int | None
-) -> Layout:
-    """FSDP reduces each gradient inside the node, and stops there."""
-    device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
-    topology = from_sharding(next(iter(infos)).device_mesh.mesh.tolist(), node_size, HYBRID_FIX)
-    # A group's gradients come together, and the root's last, although it usually holds the head.
-    place = {param: index for index, group in enumerate(groups) for param in _torch.fsdp2_parameters(group)}
-    params = sorted(infos, key=lambda param: place.get(param, 0))
-    shards = [Shard(infos[param], param, _span(param), partial(_flat, param), _span(param)) for param in params]
-    taken, patches = [shard for shard in shards if shard.param in trained], Patches()
-    for group in groups:
-        _torch.fsdp2_stop_at_node(group, group_of_one(), patches)
-
-    gradients: TakenGradients | FrameworkGradients
-    if all(shard.param.device.type == device.type for shard in taken):
-        gradients = TakenGradients()
-        for shard in taken:
-            patches.keep(gradients.take_from(shard.param, shard.name, _torch.local_shard))
-    else:  # An offloaded gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
-        gradients = FrameworkGradients({shard.name: partial(_reduced_gradient, shard.param) for shard in taken})
-        for group in groups:
-            _torch.fsdp2_on_backward(group, gradients.changed, patches)
-    dtype = reduce_dtype or (taken or shards)[0].param.dtype
-    return build_layout(model, shards, gradients, topology, device, dtype, patches=patches)
+        _check_meshes(groups, infos)
+    is_flat = not _torch.fsdp2_replicas(groups[0]) and all(param.placements == (ShardPlacement(0),) for param in infos)
+    return (_flat_layout if is_flat else hybrid_layout)(model, groups, infos, trained, node_size)
 
 
 def _flat_layout(
@@ -87,11 +51,11 @@ def _flat_layout(
 ) -> Layout:
     """FSDP would reduce over all ranks, so the gradients are taken before it can."""
     if message := spanning_warning(HYBRID_FIX):
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=1)
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
     topology = from_node_size(node_size)
     shards = [
-        Shard(info, param, _span(param), partial(_flat, param), topology.share(info.numel))
+        Shard(info, param, _span(param), partial(_torch.flat_shard, param), topology.share(info.numel))
         for param, info in infos.items()
     ]
     taken = [shard for shard in shards if shard.param in trained]
@@ -100,9 +64,23 @@ def _flat_layout(
     group_of = {infos[param].name: group for group in groups for param in _torch.fsdp2_parameters(group)}
     gradients.follow_no_sync(lambda name: _torch.fsdp2_reduces(group_of[name]))
 
-    dtype, check = dtypes[(taken or shards)[0].name], partial(_require_all_taken, taken)
-    layout = build_layout(model, shards, gradients, topology, device, dtype, replicated=False, check=check)
-    _take_before_reduce_scatter(model, taken, gradients, layout.patches)
+    def as_a_term_of_the_mean(name: str, gradient: Tensor) -> Tensor:
+        factor = _torch.fsdp2_divide_factor(group_of[name])
+        return gradient if factor is None else gradient.mul_(world_size() / factor)
+
+    layout = build_layout(
+        model,
+        shards,
+        gradients,
+        topology,
+        device,
+        dtypes[(taken or shards)[0].name],
+        name="fully sharded FSDP2",
+        replicated=False,
+        is_current=_torch.fsdp2_is_unchanged(groups),
+        check=_collect_once(taken, gradients),
+    )
+    _take_before_reduce_scatter(model, taken, gradients, as_a_term_of_the_mean, layout.patches)
     if topology.nodes > 1:
         for group in groups:
             _torch.fsdp2_on_gather(group, layout.gathers.add, layout.patches)
@@ -133,54 +111,66 @@ def _span(param: Any) -> Span:
     return Span(rows.start * width, rows.stop * width)
 
 
-def _check(name: str, param: Any, trained: bool, hybrid: bool) -> None:
+def _check(name: str, param: Any, trained: bool) -> None:
     if param.is_meta:
         raise LowRankError(f"{name} is on the meta device. Call to_empty and initialize the weights before wrap.")
-    if not isinstance(param, DTensor):
-        if trained:
-            raise LowRankError(
-                f"{name} is not sharded. Call fully_shard on the root module too, and call wrap before the first "
-                "forward."
-            )
-    elif tuple(param.placements) != ((Replicate(), ShardPlacement(0)) if hybrid else (ShardPlacement(0),)):
+    if trained and not isinstance(param, DTensor):
         raise LowRankError(
-            f"{name} is placed as {param.placements}. Tensor parallelism and sharding on other dimensions are not "
-            "supported: use fully_shard alone, with its default placement."
-        )
-    elif param.device_mesh.size() != world_size():
-        raise LowRankError(
-            f"{name} lies on {param.device_mesh.size()} of the {world_size()} ranks. Pipeline parallelism is not "
-            f"supported. To shard inside each node: {HYBRID_FIX}"
+            f"{name} is not sharded. Call fully_shard on the root module too, and call wrap before the first forward."
         )
 
 
-def _flat(param: Tensor) -> Tensor:
-    return _torch.local_shard(param).view(-1)
+def _check_meshes(groups: list[Any], infos: dict[Any, Parameter]) -> None:
+    meshes = [_torch.fsdp2_mesh(group) for group in groups]
+    has_experts = any("ep" in (param.device_mesh.mesh_dim_names or ()) for param in infos)
+    if has_experts or any(not torch.equal(mesh.mesh, meshes[0].mesh) for mesh in meshes):
+        raise LowRankError(
+            "The model's parameters lie on several meshes. Expert parallelism is not supported: pass every fully_shard "
+            "call the same mesh."
+        )
+    if (ranks := max(param.device_mesh.size() for param in infos)) != world_size():
+        raise LowRankError(
+            f"The model lies on {ranks} of the {world_size()} ranks. Pipeline parallelism is not supported. To shard "
+            f"inside each node: {HYBRID_FIX}"
+        )
 
 
-def _reduced_gradient(param: Tensor) -> Tensor | None:
-    return None if param.grad is None else _torch.local_shard(param.grad).reshape(-1)
+def _collect_once(shards: list[Shard], gradients: TakenGradients) -> Callable[[], None]:
+    """FSDP has itself reduced the gradient of a parameter that was frozen until this step. Later, that is an error."""
+    is_first = True
 
+    def check() -> None:
+        nonlocal is_first
+        for shard in shards:
+            if (gradient := shard.param.grad) is None:
+                continue
+            if not is_first or not isinstance(gradient, DTensor):
+                raise LowRankError(
+                    f"{shard.name} has a gradient in .grad: it was assigned, or FSDP reduced it densely because the "
+                    f"weight was used outside its module's forward. Call the module, or use a hybrid layout. "
+                    f"{HYBRID_FIX}"
+                )
+            shard.param.grad = None
+            gradients.add(shard.name, gradient.full_tensor(), in_backward=False)
+        is_first = False
 
-def _require_all_taken(shards: list[Shard]) -> None:
-    for shard in shards:
-        if shard.param.grad is not None:
-            raise LowRankError(
-                f"FSDP reduced the gradient of {shard.name} densely, because it was used outside its module's forward. "
-                f"Call the module itself, or use a hybrid layout. {HYBRID_FIX}"
-            )
+    return check
 
 
 def _take_before_reduce_scatter(
-    model: nn.Module, shards: list[Shard], gradients: TakenGradients, patches: Patches
+    model: nn.Module,
+    shards: list[Shard],
+    gradients: TakenGradients,
+    scaled: Callable[[str, Tensor], Tensor],
+    patches: Patches,
 ) -> None:
     """Gradients go to the unsharded weights, which a module shows until its forward ends. They last for the run."""
-    names = {shard.param: shard.name for shard in shards}
+    infos = {shard.param: shard.info for shard in shards}
     waiting = {
-        (module, attribute): names[param]
+        (module, attribute): infos[param]
         for module in model.modules()
         for attribute, param in module.named_parameters(recurse=False)
-        if param in names
+        if param in infos
     }
     hooked: set[Tensor] = set()
 
@@ -188,10 +178,10 @@ def _take_before_reduce_scatter(
     def hook_unsharded(module: nn.Module, args: Any, output: Any) -> None:
         for owner, attribute in list(waiting):
             if not isinstance(param := getattr(owner, attribute), DTensor):
-                name = waiting.pop((owner, attribute))
+                info = waiting.pop((owner, attribute))
                 if param not in hooked:
                     hooked.add(param)
-                    patches.keep(gradients.take_from(param, name))
+                    patches.keep(gradients.take_from(param, info, partial(scaled, info.name)))
 
     for module in model.modules():
         if isinstance(module, FSDPModule):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from lowrank_core import LowRankError
-from lowrank_core.spans import Span
+from lowrank_core.comm.agreement import on_every_rank
+from lowrank_core.storage import state_dicts
 
 from .optimizer import WrappedOptimizer
 
@@ -21,12 +22,17 @@ class Joint(WrappedOptimizer):
         """`optimizers` turn into its members."""
         self._asked: dict[Member, Groups] = {}
         self._unscaled: set[Member] = set()
+        self._arrivals = 0
         super().__init__([group for each in optimizers for group in each.param_groups], **settings)
-        self._members, first = list(optimizers), 0
+        self.members = list(optimizers)
         for each in optimizers:
             each.__class__ = Member
-            Member.__init__(each, self, Span(first, first + len(each.param_groups)))
-            first += len(each.param_groups)
+            Member.__init__(each, self)
+
+    def places_of(self, member: "Member") -> list[int]:
+        """Of its groups, among all."""
+        own = [id(group) for group in member.param_groups]
+        return [index for index, group in enumerate(self.param_groups) if id(group) in own]
 
     def step_for(self, member: "Member") -> None:
         if member in self._asked:
@@ -34,9 +40,15 @@ class Joint(WrappedOptimizer):
                 "One of the model's optimizers steps a second time before another has stepped. With lowrank they share "
                 "one exchange: call step on each of them once in every step."
             )
+        if self._asked and self.engine.arrivals.total() != self._arrivals:
+            raise LowRankError(
+                "A backward pass came between the steps of two optimizers of one model, which lowrank takes as one "
+                "step. Step them together; or, as for a GAN, make each part a model of its own, and call those."
+            )
+        self._arrivals = self.engine.arrivals.total()
         # A scheduler may move its rates on before the other members have stepped.
         self._asked[member] = copy.deepcopy([group | {"params": []} for group in member.param_groups])
-        if len(self._asked) == len(self._members):
+        if len(self._asked) == len(self.members):
             self.step()
 
     def unscale_for(self, member: "Member", inverse_scale: float) -> bool:
@@ -45,7 +57,7 @@ class Joint(WrappedOptimizer):
             self._unscaled.clear()
             self.unscale(inverse_scale)
         self._unscaled.add(member)
-        if len(self._unscaled) == len(self._members):
+        if len(self._unscaled) == len(self.members):
             self._unscaled.clear()
         return self._overflowed
 
@@ -54,18 +66,24 @@ class Joint(WrappedOptimizer):
         if not self._asked:
             super().zero_grad()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"members": self.members, "_asked": {}, "_unscaled": set()}
+
     def _hyperparameters(self) -> Groups:
-        asked, self._asked = self._asked, {}
-        return [group for member in self._members for group in asked.get(member, member.param_groups)]
+        groups = list(self.param_groups)
+        for member, asked in self._asked.items():
+            for place, group in zip(self.places_of(member), asked):
+                groups[place] = group
+        self._asked = {}
+        return groups
 
 
 class Member(torch.optim.Optimizer):
     """What the script holds. The first member's state dict has the state of all."""
 
-    def __init__(self, joint: Joint, groups: Span) -> None:
-        super().__init__(joint.param_groups[groups.slice], self.defaults)
-        self.optimizer, self._groups = joint, groups
-        self.state["lowrank"] = {}  # type: ignore[index]
+    def __init__(self, joint: Joint) -> None:
+        super().__init__(self.param_groups, self.defaults)
+        self.optimizer, self.state = joint, state_dicts.NoState()
 
     @property
     def stats(self) -> Any:
@@ -83,26 +101,40 @@ class Member(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad()
 
+    def detach(self) -> None:
+        """All members let go of the model together."""
+        self.optimizer.detach()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "optimizer"):
-            raise LowRankError("Parameters cannot be added once training is set up. Pass all groups at the start.")
         super().add_param_group(param_group)
+        if hasattr(self, "optimizer"):
+            if "use_muon" in self.param_groups[0]:
+                param_group["use_muon"] = self.param_groups[0]["use_muon"]
+            self.optimizer.add_param_group(param_group)
+
+    def consolidate_state_dict(self) -> None:
+        if self._is_first:
+            self.optimizer.consolidate_state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        groups = self.optimizer.state_dict()["param_groups"]
-        before = sum(len(group["params"]) for group in groups[: self._groups.start])
-        own = [
-            group | {"params": [index - before for index in group["params"]]} for group in groups[self._groups.slice]
-        ]
-        return {"state": {}, "param_groups": own}
+        saved = self.optimizer.saved_pieces() if self._is_first else {state_dicts.NONE_YET: 0}
+        return state_dicts.build(self.param_groups, saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
-        groups, given = list(self.optimizer.param_groups), state_dict.get("param_groups", [])
-        # torch.distributed.checkpoint gives each optimizer the groups of all.
-        groups[self._groups.slice] = given[self._groups.slice] if len(given) == len(groups) else given
-        if self._groups.start == 0 or state_dict.get("state"):
-            self.optimizer.load_state_dict({"param_groups": groups})
-        else:
-            self.optimizer.check_groups(groups)
-            self.optimizer.load_groups(groups)
+        joint, given = self.optimizer, state_dict.get("param_groups", [])
+        if len(given) == len(joint.param_groups):  # torch.distributed.checkpoint may give it the groups of all.
+            given = [given[place] for place in joint.places_of(self)]
+        with on_every_rank():
+            state_dicts.check_groups(self.param_groups, given)
+        saved = state_dicts.find_pieces(state_dict)
+        if self._is_first and (saved or state_dicts.is_another_optimizers(state_dict)):
+            joint.load_pieces(saved)
+        state_dicts.load_groups(self.param_groups, given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"optimizer": self.optimizer}
+
+    @property
+    def _is_first(self) -> bool:
+        return self is self.optimizer.members[0]

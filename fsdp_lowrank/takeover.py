@@ -10,35 +10,41 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.agreement import on_every_rank
-from lowrank_core.optimizer import GROUP_SETTINGS, LowRankOptimizer, adamw_groups
-from lowrank_core.patches import Patches
+from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.optimizer import GROUP_SETTINGS, adamw_groups
+from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.settings import read_settings
+from lowrank_core.watch import is_dense, parameters_of
 
-from . import _huggingface, _torch
+from . import _huggingface, _torch, distributed_checkpoint
 from .fsdp2 import reshard
-from .joint import Joint, Member
+from .joint import Joint
 from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
+from .waiting import KINDS, Waiting, refuse_dense_step
 
 
 def enable(**settings: Any) -> ExitStack:
     """From here on, each `torch.optim.AdamW` or `Muon` turns into lowrank's optimizer once its model is sharded.
 
     That is at the end of `Accelerator.prepare`, or else at the first forward pass. It keeps its parameter groups and
-    its scheduler. Any other optimizer raises an error when it steps. A `with` block on the result limits all this.
+    its scheduler. Any other optimizer raises an error when it steps. A `with` block on the result limits which
+    optimizers are replaced; they stay lowrank's after it.
     """
     read_settings(settings)
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
         raise LowRankError(f"{twice[0]!r} is taken from the AdamW that lowrank replaces. Set it there, and not here.")
-    takeover, patches = _Takeover(settings), Patches()
+    patches = Patches()
+    takeover = _Takeover(settings, Waiting(patches))
+    patches.callback(LIBRARY_PATCHES.hold(takeover))
+    distributed_checkpoint.redirect()
     patches.callback(takeover.stop_waiting)
-    patches.keep(register_optimizer_step_pre_hook(_refuse_dense))
+    patches.keep(register_optimizer_step_pre_hook(takeover.refuse_dense))
 
     def init(stock: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         takeover.wait_for_model(optimizer)
 
-    for kind in (torch.optim.AdamW, torch.optim.Muon):
+    for kind in KINDS:
         patches.around(kind, "__init__")(init)
 
     if importlib.util.find_spec("accelerate"):
@@ -58,62 +64,58 @@ def enable(**settings: Any) -> ExitStack:
     return patches
 
 
-def _refuse_dense(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if not isinstance(optimizer, LowRankOptimizer | Member):
-        raise LowRankError(
-            f"lowrank is switched on, but {type(optimizer).__name__} is about to take a dense step. It replaces only a "
-            "torch.optim.AdamW or Muon that is made after fsdp_lowrank.enable, for the parameters of one model (in "
-            'Trainer, optim="adamw_torch"). With DeepSpeed, name LowRankAdam in the config.'
-        )
-
-
 class _Takeover:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
-        self._waiting: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
-        """In the order in which they were made, which is the same on every rank."""
+    def __init__(self, settings: dict[str, Any], waiting: Waiting) -> None:
+        self._settings, self._waiting = settings, waiting
         self._hook: Any = None
 
+    def refuse_dense(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if is_dense(optimizer) and optimizer not in self._waiting.optimizers:
+            refuse_dense_step(optimizer)
+
     def wait_for_model(self, optimizer: torch.optim.Optimizer) -> None:
-        self._waiting[optimizer] = None
+        self._waiting.add(optimizer)
         self._hook = self._hook or nn.modules.module.register_module_forward_pre_hook(self._before_forward)
 
     def stop_waiting(self) -> None:
-        self._waiting.clear()
+        self._waiting.give_up()
         self._hook = self._hook and self._hook.remove()
 
+    @torch.compiler.disable
     def _before_forward(self, model: nn.Module, args: Any) -> None:
-        if not self._waiting or is_deepspeed_engine(model):
+        waiting = list(self._waiting.optimizers)
+        if not waiting or is_deepspeed_engine(model):
             self.stop_waiting()
         elif torch.is_grad_enabled():
-            self.offer(model, list(self._waiting))
+            self.offer(model, waiting)
 
     def offer(self, model: nn.Module, ready: list[Any]) -> None:
         """If one of the `ready` optimizers is for `model`, all that are for it become lowrank's."""
-        if not any(each in self._waiting for each in ready):
+        waiting = self._waiting.optimizers
+        if not any(each in waiting for each in ready):
             return
         reshard(model)
         parameters = set(model.parameters())
-        optimizers = [each for each in self._waiting if _parameters(each) <= parameters]
+        optimizers = [each for each in waiting if parameters.issuperset(parameters_of(each))]
         if not any(each in ready for each in optimizers):
             return
-        for each in optimizers:
-            del self._waiting[each]
+        loaded, *_ = [waiting.pop(each) for each in optimizers]
         use_device_of(model)
-        with on_every_rank():
-            saved = _take_saved_state(optimizers)
+        with ExitStack() as stack, on_every_rank():
+            for each in optimizers:
+                stack.enter_context(_torch.changing_class(each))
             ours = self._convert(optimizers)
-        for each in optimizers:
-            _torch.forget_scheduler_wrapper(each)
+        ours.stands_in = True
         ours.attach(model)
-        if saved:
-            ours.load_state_dict({"param_groups": [ours.param_groups[0] | {"lowrank": saved}, *ours.param_groups[1:]]})
-        if not self._waiting:
+        if any(gather_json(loaded is not None)):
+            ours.load_pieces(loaded or {})
+        if not waiting:
             self.stop_waiting()
 
     def _convert(self, optimizers: list[Any]) -> WrappedOptimizer:
         """The objects themselves change, because the script and its schedulers hold them."""
-        if sum(len(_parameters(each)) for each in optimizers) > len(set().union(*map(_parameters, optimizers))):
+        held = [set(parameters_of(each)) for each in optimizers]
+        if sum(map(len, held)) > len(set().union(*held)):
             raise LowRankError(
                 "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
             )
@@ -134,18 +136,3 @@ class _Takeover:
             for group in each.param_groups:
                 group["use_muon"] = isinstance(each, torch.optim.Muon)
         return Joint(optimizers, **self._settings | {"rule": "muon"})
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
-    return {param for group in optimizer.param_groups for param in group["params"]}
-
-
-def _take_saved_state(optimizers: list[Any]) -> Any:
-    """A stock `load_state_dict` that was given lowrank's state has kept it with the groups."""
-    saved = optimizers[0].param_groups[0].pop("lowrank", None)
-    states = [state for each in optimizers for state in each.state.values()]
-    if not saved and any(state.get("step", 0) > 0 or "momentum_buffer" in state for state in states):
-        raise LowRankError(
-            "AdamW's moments cannot carry over to lowrank, nor can Muon's. Load the checkpoint's weights only."
-        )
-    return saved

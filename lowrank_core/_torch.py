@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 
 def timeout_of_default_group(device: torch.device) -> timedelta:
@@ -15,6 +17,16 @@ def timeout_of_default_group(device: torch.device) -> timedelta:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def without_pre_hook(module_state: dict[str, Any], hook: RemovableHandle) -> dict[str, Any]:
+    hooks = module_state["_forward_pre_hooks"].copy()
+    del hooks[hook.id]
+    return module_state | {"_forward_pre_hooks": hooks}
+
+
+def is_in_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,23 +1,26 @@
-"""The `torch.optim.Optimizer` that users see. A back end binds it to a layout."""
+"""The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 
-from .comm.agreement import on_every_rank, require_agreement
-from .comm.collectives import world_rank
+from . import watch
+from .announce import announce, check_release
+from .binding import Binding, LayOut
+from .comm.agreement import gather_json, on_every_rank, require_agreement
 from .engine.engine import Engine
+from .engine.exchange import Averages
+from .engine.vote import Intent
 from .errors import LowRankError
-from .layout.shard import Layout
 from .method import muon
-from .planning.budget import make_plan
-from .planning.parcels import natural_order
+from .patches import LIBRARY_PATCHES
 from .settings import Settings, check_muon_options, read_settings
-from .stats import Stats
-from .storage import pieces
+from .stats import Stats, add_stats_to_trainer_logs
+from .storage import pieces, state_dicts
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 
@@ -38,19 +41,24 @@ def adamw_groups(adamw: torch.optim.Optimizer) -> list[dict[str, Any]]:
 
 
 class LowRankOptimizer(torch.optim.Optimizer):
+    stands_in = False
+    """Whether it has replaced a script's own optimizer, whose checkpoints it may be given."""
+
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
+        check_release("torch", torch.__version__)
         self.settings = read_settings(settings)
-        self._engine: Engine | None = None
+        self._binding: Binding | None = None
+        self._is_detached = False
         self._max_norm: float | None = None
         self._loss_scale: float | None = None
+        self._saved: state_dicts.Pieces = {}
+        """For the next `state_dict`, in the place of this rank's own piece."""
         self.step_was_skipped = False
         super().__init__(params, group_defaults(self.settings))
-        # torch.distributed.checkpoint takes a step with any optimizer whose `state` is empty.
-        self.state["lowrank"] = {}  # type: ignore[index]
+        self.state = state_dicts.NoState()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._engine is not None:
-            raise LowRankError("Parameters cannot be added once training is set up. Pass all groups at the start.")
+        """On every rank. Its parameters are trained from the next `step` on."""
         if misplaced := sorted((param_group.keys() & asdict(self.settings).keys()) - {*GROUP_SETTINGS, "momentum"}):
             raise LowRankError(
                 f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} can differ between "
@@ -63,12 +71,24 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if self._binding is None:
             raise LowRankError(
                 "This optimizer is not attached to a model. Pass it to deepspeed.initialize, or, without DeepSpeed, "
-                "make it with fsdp_lowrank.wrap(model)."
+                "make it with fsdp_lowrank.wrap(model). A copy of an optimizer is good only for its state_dict()."
             )
-        return self._engine
+        return self._binding.engine
+
+    @property
+    def binding(self) -> Binding:
+        """For what communicates."""
+        has_successor = self not in watch.ATTACHED and watch.training(watch.parameters_of(self))
+        if self._is_detached or has_successor:
+            raise LowRankError(
+                "This optimizer has let go of its model, by detach() or because a newer one was made for the model. "
+                "A model has one: use the newer, or make another and load this one's state_dict() into it."
+            )
+        assert self.engine and self._binding
+        return self._binding
 
     @property
     def trained(self) -> dict[torch.Tensor, int]:
@@ -79,45 +99,36 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def stats(self) -> Stats:
         return self.engine.stats
 
-    def bind(self, layout: Layout) -> None:
+    def bind(self, model: nn.Module, lay_out: LayOut) -> None:
         """For back ends. Collective."""
         with on_every_rank():
-            if self._engine is not None:
+            if self._binding is not None:
                 raise LowRankError("This optimizer is already attached to a model. Make a new one for each model.")
-            groups = self.trained
-            if not groups:
-                raise LowRankError("The optimizer has no trainable parameter. Set requires_grad on some before this.")
-            if groups.keys() - {shard.param for shard in layout.shards}:
-                raise LowRankError(
-                    "The optimizer holds a tensor that is not a parameter of the model. Register it in the model, and "
-                    "collect parameters after the model has been sharded."
-                )
-            shards = [shard for shard in layout.shards if shard.param in groups]
-            for shard in shards:
-                shard.info = replace(shard.info, use_muon=self.param_groups[groups[shard.param]].get("use_muon"))
-            infos = sorted((shard.info for shard in shards), key=natural_order)
-            plan = make_plan(infos, self.settings, layout.gradient_dtype.itemsize)
-        group_of = {shard.name: groups[shard.param] for shard in shards}
         keys = [*self.defaults, "use_muon"]
-        require_agreement({f"the shape of {info.name}": info.shape for info in infos})
-        require_agreement(
-            {f"the group of {name}": index for name, index in group_of.items()}
-            | {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
-        )
-        with torch.no_grad():
-            engine = Engine(layout, plan, self.settings, group_of)
-            engine.connect()
-        if not engine.matrices and world_rank() == 0:
-            warnings.warn(
-                "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "
-                "The 'compress' setting names matrices to compress all the same.",
-                stacklevel=1,
-            )
-        self._engine = engine
-
-    def require_same_settings(self) -> None:
-        """For back ends, before they make process groups. Collective."""
         require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k != "offload"})
+        require_agreement(
+            {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
+        )
+        for older in watch.training(model.parameters()):
+            older.detach()
+        self._binding = Binding(self.param_groups, self.settings, lay_out)
+        self._take_hold()
+        announce(self.engine)
+
+    def detach(self) -> None:
+        """Give the model back as it was, on every rank. Gradients that no step has used are dropped.
+
+        `stats` and `state_dict` can still be read.
+        """
+        self._is_detached = self._binding is not None
+        self.make_way()
+
+    def make_way(self) -> None:
+        """For a dense optimizer of the same parameters. If this one steps after all, it takes the model back."""
+        if self._binding is not None and self in watch.ATTACHED:
+            watch.ATTACHED.remove(self)
+            self._binding.close()
+            self._let_go_of_libraries()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -128,19 +139,44 @@ class LowRankOptimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._engine is not None:
-            self._engine.discard()
+        if self in watch.ATTACHED:
+            self.engine.discard()
         self._forget_step()
 
+    def _take_hold(self) -> None:
+        if self not in watch.ATTACHED:
+            watch.ATTACHED.add(self)
+            self._let_go_of_libraries = LIBRARY_PATCHES.hold(self)
+            self._patch_libraries()
+
+    def _patch_libraries(self) -> None:
+        watch.watch_other_optimizers_and_loads()
+        add_stats_to_trainer_logs()
+
     @torch.no_grad()
-    def _prepare(self) -> float:
-        """Collective. The unscaled norm of the averaged gradient so far."""
-        return self.engine.prepare(self._clip_limit(), self._loss_scale)
+    def _prepare(self, commits: bool = False) -> Averages:
+        """Collective. The averages of the gradients so far."""
+        binding = self.binding
+        self._take_hold()
+        return binding.prepare(Intent(self._clip_limit(), self._loss_scale, commits))
 
     @torch.no_grad()
     def _commit(self) -> None:
-        self.step_was_skipped = not self.engine.commit(self._hyperparameters(), self._clip_limit(), self._loss_scale)
+        averages, groups, self._saved = self._prepare(commits=True), self._hyperparameters(), {}
+        if not averages.vote.intent.has_gradient:
+            self.engine.end_step()
+            self._forget_step()
+            self.step_was_skipped = False
+            warnings.warn(
+                "optimizer.step() found no gradient on any rank, and changed nothing. Call it after backward(), with "
+                "no zero_grad() or other step() between the two, and check that the loss depends on its parameters.",
+                stacklevel=1,
+            )
+            return
+        self.step_was_skipped = not self.engine.commit(averages, groups)
         self._forget_step()
+        if not self.step_was_skipped:
+            watch.require_synchronised(self.engine)
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
         """For the step that is being committed."""
@@ -155,40 +191,59 @@ class LowRankOptimizer(torch.optim.Optimizer):
         super().zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state. Every rank has its own, and must save it."""
-        # Distributed checkpoints drop unknown top-level keys, and FSDP1 refuses state that is not parameter-shaped.
-        groups, first = [], 0
-        for group in self.param_groups:
-            groups.append({**group, "params": list(range(first, first + len(group["params"])))})
-            first += len(group["params"])
-        if self._engine is not None:  # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
-            groups[0]["lowrank"] = {pieces.piece_key(): pieces.save_piece(self.engine)}
-        return {"state": {}, "param_groups": groups}
+        """This rank's state. Every rank has its own, and must save it; but see `consolidate_state_dict`."""
+        return state_dicts.build(self.param_groups, self.saved_pieces())
+
+    def saved_pieces(self) -> state_dicts.Pieces:
+        # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
+        return self._saved if self._saved or self._binding is None else state_dicts.own_piece(self.engine)
+
+    def consolidate_state_dict(self) -> None:
+        """Collective. Until the next step, `state_dict()` on a node's first rank has the state of the whole node.
+
+        That is enough to resume from. Nothing crosses between nodes, so it lacks the residuals of the others.
+        """
+        self._saved = state_dicts.pieces_of_node(self.binding.engine)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
-        groups = state_dict.get("param_groups", [])
-        if self._engine is None and groups and "lowrank" not in groups[0] and not state_dict["state"]:
+        groups, saved = state_dict.get("param_groups", []), state_dicts.find_pieces(state_dict)
+        if self._binding is None and groups and not saved and not state_dicts.is_another_optimizers(state_dict):
             self.load_groups(groups)
             return
         with on_every_rank():
-            if not groups or "lowrank" not in groups[0]:
+            if not groups or not (saved or self.stands_in):
                 raise LowRankError(
                     "This is not LowRankAdam's state. To start from another optimizer's checkpoint, load the weights "
                     "only."
                 )
             self.check_groups(groups)
-        pieces.load_pieces(self.engine, list(groups[0]["lowrank"].values()))
+        if saved or state_dicts.is_another_optimizers(state_dict):
+            self.load_pieces(saved)
         self.load_groups(groups)
 
+    def load_pieces(self, saved: state_dicts.Pieces) -> None:
+        """Collective. One that stands in goes on without the state where a script has no way to give it."""
+        with on_every_rank():
+            unpacked = state_dicts.unpack(saved)
+        if self.stands_in and all(gather_json(not saved)):
+            state_dicts.warn_of_fresh_state(state_dicts.NOT_LOWRANKS)
+        elif self.stands_in and all(gather_json(state_dicts.is_only_rank_0(saved, unpacked))):
+            state_dicts.warn_of_fresh_state(state_dicts.ONLY_RANK_0)
+        else:
+            pieces.load_pieces(self.binding, unpacked)
+            self.engine.masters.remainders_were_loaded()
+
     def check_groups(self, groups: list[dict[str, Any]]) -> None:
-        if len(groups) != len(self.param_groups):
-            raise LowRankError(
-                f"The checkpoint has {len(groups)} parameter groups and the optimizer has {len(self.param_groups)}. "
-                "Use the same groups as when it was saved."
-            )
+        state_dicts.check_groups(self.param_groups, groups)
 
     def load_groups(self, groups: list[dict[str, Any]]) -> None:
-        for group, saved in zip(self.param_groups, groups):
-            group.update({k: v for k, v in saved.items() if k not in ("params", "param_names", "lowrank")})
+        state_dicts.load_groups(self.param_groups, groups)
+        self._saved = {}
         self.zero_grad()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the groups and this rank's state, and no model."""
+        unattached = {"_binding": None, "_is_detached": False, "_max_norm": None, "_loss_scale": None}
+        own = {"settings": self.settings, "step_was_skipped": self.step_was_skipped, "_saved": self.saved_pieces()}
+        return super().__getstate__() | unattached | own

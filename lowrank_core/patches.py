@@ -1,12 +1,15 @@
 """The one way in which lowrank changes other people's objects, and changes them back."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
+from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+from ._torch import without_pre_hook
 
 
 class Patches(ExitStack):
@@ -17,7 +20,19 @@ class Patches(ExitStack):
         self._applied: set[Hashable] = set()
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        self.enter_context(mock.patch.object(owner, name, value, create=not hasattr(owner, name)))
+        """If someone else patches the same name later, theirs is left in place."""
+        was_own = name in getattr(owner, "__dict__", [name])  # A closure's cell has no dict.
+        before = getattr(owner, name, None)
+        setattr(owner, name, value)
+
+        @self.callback
+        def undo() -> None:
+            if getattr(owner, name, None) is not value:
+                return
+            if was_own:
+                setattr(owner, name, before)
+            else:
+                delattr(owner, name)
 
     def around(self, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         """Replace `owner.name` with the decorated function, which gets the stock one as its first argument."""
@@ -36,6 +51,20 @@ class Patches(ExitStack):
     def keep(self, hook: RemovableHandle) -> None:
         self.callback(hook.remove)
 
+    def before_forward(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        """A forward pre-hook that copies and pickles of the module go without."""
+        handle = module.register_forward_pre_hook(hook, prepend=True)
+        self.keep(handle)
+        stock = module.__getstate__
+
+        def state_without_hook() -> dict[str, Any]:
+            state = {name: value for name, value in stock().items() if name != "__getstate__"}
+            return without_pre_hook(state, handle)
+
+        # Not by setattr, which a compiled module passes on to the one inside it.
+        vars(module)["__getstate__"] = state_without_hook
+        self.callback(vars(module).pop, "__getstate__", None)
+
     def is_first(self, key: Hashable) -> bool:
         """True only once for each key, until the patches are undone."""
         if key in self._applied:
@@ -45,5 +74,25 @@ class Patches(ExitStack):
         return True
 
 
-LIBRARY_PATCHES = Patches()
-"""Of torch, DeepSpeed, Accelerate and Trainer. They change nothing for other optimizers, and last for the process."""
+class SharedPatches(Patches):
+    """They are undone when the last holder lets go, or is collected."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._holders = 0
+
+    def hold(self, holder: object) -> Callable[[], object]:
+        """Returns the function with which `holder` lets go. Calling that again does nothing."""
+        self._holders += 1
+        let_go = weakref.finalize(holder, self._release)
+        let_go.atexit = False
+        return let_go
+
+    def _release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.close()
+
+
+LIBRARY_PATCHES = SharedPatches()
+"""Of torch, DeepSpeed, Accelerate and Trainer. docs/scripts.md lists them."""

@@ -1,7 +1,10 @@
 """What the optimizer reports about its run."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
+
+from .patches import LIBRARY_PATCHES
 
 
 @dataclass
@@ -45,8 +48,13 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
-def add_stats(logs: dict[str, float], optimizer: Any) -> None:
-    """Add `Stats.logs` to a line of a training log that has a loss, if the optimizer is lowrank's."""
-    stats = getattr(innermost(optimizer), "stats", None)
-    if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
-        logs.update(stats.logs())
+def add_stats_to_trainer_logs() -> None:
+    """If the program has imported Trainer, its lines with a loss gain `Stats.logs`."""
+    if (module := sys.modules.get("transformers.trainer")) and LIBRARY_PATCHES.is_first("Trainer.log"):
+
+        @LIBRARY_PATCHES.around(module.Trainer, "log")
+        def log(stock: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            stats = getattr(innermost(trainer.optimizer), "stats", None)
+            if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
+                logs.update(stats.logs())
+            stock(trainer, logs, *args, **kwargs)

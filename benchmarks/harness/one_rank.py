@@ -10,6 +10,8 @@ from torch import Tensor
 from lowrank_core.comm import link
 from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
+from lowrank_core.engine.parts import Role
+from lowrank_core.engine.vote import Intent
 from lowrank_core.layout.gradients import TakenGradients
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
 from lowrank_core.optimizer import group_defaults
@@ -63,7 +65,7 @@ class OneRank:
         self._gradients, settings = TakenGradients(), read_settings(chosen)
         layout = Layout(shards, node_spans, self._gradients, topology, device, torch.bfloat16)
         plan = make_plan(parameters, settings, layout.gradient_dtype.itemsize)
-        self.engine = Engine(layout, plan, settings, dict.fromkeys(node_spans, 0))
+        self.engine = Engine(layout, plan, settings, dict.fromkeys(node_spans, Role(group=0)))
 
     def new_gradients(self) -> dict[str, Tensor]:
         return {shard.name: torch.empty_like(shard.param) for shard in self.engine.layout.shards}
@@ -73,7 +75,8 @@ class OneRank:
         while gradients:
             self._gradients.add(*gradients.popitem())
         settings = self.engine.settings
-        self.engine.commit([group_defaults(settings)], settings.max_grad_norm, None)
+        averages = self.engine.prepare(Intent(settings.max_grad_norm, commits=True))
+        self.engine.commit(averages, [group_defaults(settings)])
 
 
 def _spans(parameter: Parameter, backend: str, ranks: int) -> list[Span]:

@@ -45,6 +45,10 @@ class Lease:
         """Groups that are left with unfinished collectives are never used again."""
         self._leased.busy = busy
 
+    def end(self) -> None:
+        if self._leased.holder is not None and self._leased.holder() is self:
+            self._leased.holder = None
+
 
 _pools: dict[object, list[_Groups]] = {}
 

@@ -29,8 +29,8 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def reconcile(tensors: Sequence[Tensor], group: Group) -> tuple[int, int]:
-    """Make `tensors` equal to those of the group's first rank. Returns how many differed, and the bytes a rank sent."""
+def reconcile(tensors: Sequence[Tensor], group: Group, source: int = 0) -> tuple[int, int]:
+    """Make `tensors` equal to those of the group's `source`. Returns how many differed, and the bytes a rank sent."""
     if group is None or not tensors:
         return 0, 0
     device, others = collective_device(), group.size() - 1
@@ -42,6 +42,6 @@ def reconcile(tensors: Sequence[Tensor], group: Group) -> tuple[int, int]:
     differing = [tensor for tensor, differs in zip(tensors, (everyone != everyone[0]).any(0).tolist()) if differs]
     for tensor in differing:
         copy = tensor.detach().to(device).contiguous()
-        dist.broadcast(copy.view(-1).view(torch.uint8), dist.get_global_rank(group, 0), group=group)
+        dist.broadcast(copy.view(-1).view(torch.uint8), dist.get_global_rank(group, source), group=group)
         tensor.copy_(copy)
     return len(differing), others * (sums.nbytes + sum(tensor.nbytes for tensor in differing) // group.size())

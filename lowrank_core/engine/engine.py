@@ -1,7 +1,9 @@
-"""The owner of a step. Back ends call `backward_ended`, `prepare`, `commit` and `discard`, and touch nothing else."""
+"""The owner of a step. Back ends call `backward_ended`, `prepare`, `commit` and `discard`, through the optimizer."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -20,7 +22,7 @@ from lowrank_core.stats import Stats
 
 from .compressor import Arrival, Task
 from .exchange import Averages, Request
-from .parts import Parts
+from .parts import Parts, Role
 from .passes import Habits
 from .pending import PendingStep
 from .rule import Hyperparameters
@@ -35,24 +37,23 @@ def is_finite(norm: float) -> bool:
 
 
 class Engine:
-    def __init__(self, layout: Layout, plan: Plan, settings: Settings, groups: Mapping[str, int]) -> None:
-        """Collective in the node. `groups` has the index of each trained parameter's group."""
-        self.layout, self.settings, self._groups = layout, settings, groups
-        self.build(plan)
-        self.habits = Habits(groups, layout.passes)
+    def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
+        """Collective in the node. `roles` names the parameters to train."""
+        self.layout, self.plan, self.settings, self.roles = layout, plan, settings, roles
+        self.parts = Parts(layout, plan, settings, roles)
+        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
+        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
+        missed = [self._role(batch.shards).missed for batch in self.matrices]
+        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes, missed)
+        self.habits = Habits(roles, layout.passes)
         self.stats = Stats()
         self.expected_clip = self.expected_loss_scale = 1.0
         self.peak_norm = 0.0
         """Of recent gradients, after clipping."""
         self.pending: PendingStep | None = None
+        self.arrivals: Counter[str] = Counter()
+        """How many gradients each parameter has had on this rank, since they were last used up or dropped."""
         layout.gradients.subscribe(self._gradient_arrived)
-
-    def build(self, plan: Plan) -> None:
-        """Collective in the node, and between steps. All tensors begin anew."""
-        self.plan, self.parts = plan, Parts(self.layout, plan, self.settings, self._groups)
-        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
-        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
-        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes)
 
     def connect(self) -> None:
         """Collective. Reach the other nodes, as a step will, and take the first one's weights where they differ."""
@@ -60,27 +61,34 @@ class Engine:
         with explaining_first_contact(world_rank()):
             link.start(Message(torch.zeros(1, dtype=torch.float64, device=self.layout.device)), 0)
             link.wait()
+        self.layout.fetch_weights()
         if self.layout.replicated:
-            weights = [shard.weight() for shard in self.layout.shards if shard.name not in self._groups]
+            weights = [shard.weight() for shard in self.layout.shards if shard.name not in self.roles]
         link.reconcile([*self.shared_state(), *weights])
-        self.layout.weights_changed(False)
+        self.layout.weights_changed(True)
 
     def backward_ended(self) -> None:
         """This rank's backward pass, if one was under way, is over or has failed."""
         if self.pending is not None:
             self.pending.backward_ended()
 
-    def prepare(self, max_norm: float | None, loss_scale: float | None) -> float:
-        """Collective. Average the gradients so far, and return their unscaled norm. Nothing is changed yet."""
-        averages = self._finish(Intent(max_norm, loss_scale))
-        return averages.norm / (averages.vote.intent.loss_scale or 1.0)
+    def prepare(self, intent: Intent) -> Averages:
+        """Collective. Average the gradients so far. Nothing is changed yet."""
+        self.layout.check()
+        from_backward = set(self.arrivals)
+        if both := from_backward.intersection(self.layout.gradients.collect()):
+            warnings.warn(
+                f"{min(both)} has a gradient from backward, and another was assigned to its .grad. lowrank adds the "
+                "two. To replace the first, call zero_grad() before assigning.",
+                stacklevel=1,
+            )
+        return self._pending_step().finish(replace(intent, has_gradient=intent.has_gradient or bool(self.arrivals)))
 
-    def commit(self, groups: Sequence[Hyperparameters], max_norm: float | None, loss_scale: float | None) -> bool:
-        """Collective. Apply the gradients and use them up. Returns False, with no change, if they were not finite."""
-        averages = self._finish(Intent(max_norm, loss_scale, commits=True))
+    def commit(self, averages: Averages, groups: Sequence[Hyperparameters]) -> bool:
+        """Collective. Apply what `prepare` gave for an intent that commits. Returns False if that was not finite."""
         pending, agreed, stats = self._pending_step(), averages.vote, self.stats
         self.expected_loss_scale = agreed.intent.loss_scale or 1.0
-        stats.grad_norm = averages.norm / self.expected_loss_scale
+        stats.grad_norm = averages.unscaled_norm
         self.habits.learn(agreed.passes, agreed.any_late, agreed.one_sided_drop, pending.passes.used)
         self._count_bytes(pending)
         applies = is_finite(stats.grad_norm)
@@ -89,11 +97,12 @@ class Engine:
                 self._apply(pending.request, averages, groups)
         else:
             stats.skipped_steps += 1
-        self._end_step()
+        self.end_step()
         return applies
 
     def discard(self) -> None:
         """Forget this rank's gradients. Other ranks need not do the same."""
+        self.arrivals.clear()
         if self.pending is not None:
             self.pending.discard()
 
@@ -104,7 +113,15 @@ class Engine:
     def abandon_step(self) -> None:
         """Collective. Bring a step that any rank has begun to its end, and apply nothing."""
         self._pending_step().finish(Intent(commits=True))
-        self._end_step()
+        self.end_step()
+
+    def end_step(self) -> None:
+        """Once no collective of the step is under way. Its gradients are gone."""
+        self.pending = None
+        self.arrivals.clear()
+        self.layout.gradients.drop_own()
+        self.layout.gradients.drop_reduced()
+        self.layout.topology.lease.set_busy(False)
 
     def resume(self, stats: Stats, expected_clip: float, expected_loss_scale: float, peak_norm: float) -> None:
         vars(self.stats).update(vars(stats))
@@ -112,8 +129,9 @@ class Engine:
         self.expected_clip, self.expected_loss_scale = expected_clip, expected_loss_scale
 
     def close(self) -> None:
-        """Let go of the model."""
+        """Let go of the model and of the process groups. The state can still be read."""
         self.layout.patches.close()
+        self.layout.topology.lease.end()
 
     def residuals(self) -> dict[Shard, Tensor]:
         """Flat, writable views of this rank's span of each."""
@@ -133,11 +151,11 @@ class Engine:
         return tensors
 
     def _gradient_arrived(self, name: str, synced: bool) -> None:
+        self.arrivals[name] += 1
         self._pending_step().gradient_arrived(name, synced)
 
-    def _finish(self, intent: Intent) -> Averages:
-        self.layout.check()
-        return self._pending_step().finish(intent)
+    def _role(self, batch: Sequence[Shard]) -> Role:
+        return self.roles[batch[0].name]
 
     def _pending_step(self) -> PendingStep:
         if self.pending is None:
@@ -145,31 +163,29 @@ class Engine:
             self.pending = PendingStep(self.parts, self._request(), self.habits)
         return self.pending
 
-    def _end_step(self) -> None:
-        self.pending = None
-        self.layout.gradients.drop_own()
-        self.layout.gradients.drop_reduced()
-        self.layout.topology.lease.set_busy(False)
-
     def _request(self) -> Request:
         """The norm arrives with the cores, so they are sent with a forecast of the clipping, and corrected later."""
         step, factor = self.stats.steps + 1, self.expected_clip / self.expected_loss_scale
         sides = zip(self.matrices, self.schedule.sides(step), self.schedule.clocks)
-        tasks = {batch: Task(step, side, factor, clock) for batch, side, clock in sides}
+        tasks = {
+            batch: Task(step - self._role(batch.shards).missed, side, factor, clock) for batch, side, clock in sides
+        }
         name = f"step {step + self.stats.skipped_steps} of optimizer {self.layout.topology.lease.name}"
         return Request(name, tasks, factor, self.schedule.adapts_at(step))
 
     def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
         stats, offload = self.stats, self.parts.workspace.offload
         stats.steps += 1
+        self.layout.fetch_weights()
+        self.masters.drop_stale_remainders()
         factor = self._clip(stats.grad_norm, averages.vote.intent.max_norm) / self.expected_loss_scale
         for batch, task in request.tasks.items():
             arrival = Arrival(*averages.carriers[batch].read(batch), factor)
-            batch.commit(task, arrival, groups[self._groups[batch.shards[0].name]], self.masters)
+            batch.commit(task, arrival, groups[self._role(batch.shards).group], self.masters)
             stats.refreshes += 0 if task.side is None else len(batch.shards)
         for dense, gradients in averages.dense.items():
-            group = groups[self._groups[dense.shards[0].name]]
-            dense.commit(gradients.mul_(factor / request.factor), stats.steps, group, self.masters)
+            group, missed = self._role(dense.shards)
+            dense.commit(gradients.mul_(factor / request.factor), stats.steps - missed, groups[group], self.masters)
         offload.end_pass()
         if offload.is_elsewhere(self.shards[0].weight()):
             offload.wait()  # The framework knows nothing of our streams.

@@ -41,6 +41,10 @@ class Averages:
     dense: dict[DenseBatch, Tensor]
     captured: list[float]
 
+    @property
+    def unscaled_norm(self) -> float:
+        return self.norm / (self.vote.intent.loss_scale or 1.0)
+
 
 class Exchange:
     """Parcels leave in their order. Every method is collective, in the node and among the nodes."""

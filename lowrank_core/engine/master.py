@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowrank_core._torch import copy_each
+from lowrank_core.comm.replicas import checksum
 from lowrank_core.layout.shard import Shard
 from lowrank_core.spans import Span
 
@@ -28,6 +29,25 @@ class MasterWeights:
             self.remainders[shard] = workspace.offload.zeros((shard.weight_span.length,), torch.float32)
         for shard in filter(_is_rounded, small):
             self.remainders[shard] = torch.zeros(shard.weight_span.length, dtype=torch.float32, device=workspace.device)
+        self._checksums: dict[Shard, Tensor] = {}
+        """Of the weights that the remainders belong to, once someone may have loaded others."""
+        self._awaits_weights = False
+
+    def before_weights_are_loaded(self) -> None:
+        if not self._checksums and not self._awaits_weights:
+            self._checksums = {shard: checksum(shard.weight()) for shard in self.remainders}
+
+    def remainders_were_loaded(self) -> None:
+        """They belong to the weights of the same checkpoint, whether those are loaded before or after."""
+        self._checksums, self._awaits_weights = {}, True
+
+    def drop_stale_remainders(self) -> None:
+        """Weights that were swapped out and back in, as for evaluating an average, keep theirs."""
+        checksums, self._checksums, self._awaits_weights = self._checksums, {}, False
+        for shard, before in checksums.items():
+            self._workspace.offload.wait()
+            remainder = self.remainders[shard]
+            remainder.mul_((checksum(shard.weight()) == before).to(remainder.device))
 
     def read(self, shard: Shard) -> Tensor:
         """A copy of this rank's span, in host memory."""
@@ -37,6 +57,7 @@ class MasterWeights:
 
     def write(self, shard: Shard, master: Tensor) -> None:
         self._workspace.offload.wait()
+        self._checksums.pop(shard, None)
         weight = shard.weight().copy_(master)
         if shard in self.remainders:
             self.remainders[shard].copy_(master - weight.to(master.device))

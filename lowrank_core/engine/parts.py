@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from lowrank_core.comm.background import Background
 from lowrank_core.comm.collectives import over_gloo
@@ -20,11 +21,20 @@ from .workspace import Workspace
 DENSE_BATCH_ELEMENTS = 1 << 24
 
 
+class Role(NamedTuple):
+    """Besides a shape, what the parameters of one batch have in common."""
+
+    group: int
+    """The index of the optimizer's parameter group."""
+    missed: int = 0
+    """The steps of the run for which it was frozen, or not yet there."""
+
+
 class Parts:
-    def __init__(self, layout: Layout, plan: Plan, settings: Settings, groups: Mapping[str, int]) -> None:
-        """Collective in the node. `groups` has the index of each trained parameter's group."""
+    def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
+        """Collective in the node. `roles` names the parameters to train."""
         self.layout, self.plan = layout, plan
-        trained = [shard for shard in layout.shards if shard.name in groups]
+        trained = [shard for shard in layout.shards if shard.name in roles]
         self.shards = sorted(trained, key=lambda shard: parcels.natural_order(shard.info))
         self.workspace = workspace = Workspace(layout, plan.bits, settings.offload)
         self.link: Link = ProcessGroupLink(layout.topology.slow, layout.device, layout.dtype)
@@ -32,7 +42,7 @@ class Parts:
         """For the node's collectives during backward, and the work between them."""
 
         by_name, infos = {shard.name: shard for shard in trained}, [shard.info for shard in trained]
-        batches = parcels.make_batches(infos, plan, groups)
+        batches = parcels.make_batches(infos, plan, roles)
         self.matrices: list[MatrixBatch] = []
         with workspace.arithmetic(exact=True):
             for members in batches:
@@ -46,7 +56,7 @@ class Parts:
         dense = [shard for shard in self.shards if shard.name not in plan.matrices]
         most = min(DENSE_BATCH_ELEMENTS, workspace.tactics.block_elements)
         self.dense: list[DenseBatch] = []
-        for shards in _alike(dense, groups, plan, most):
+        for shards in _alike(dense, roles, plan, most):
             kind = DenseMuon if shards[0].name in plan.muon else DenseAdam
             self.dense.append(kind(shards, layout.gradients, workspace))
         self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
@@ -62,11 +72,11 @@ class Parts:
         return CountSketch(self._hashes, self.workspace.dtype)
 
 
-def _alike(shards: Sequence[Shard], groups: Mapping[str, int], plan: Plan, most_elements: int) -> list[list[Shard]]:
+def _alike(shards: Sequence[Shard], roles: Mapping[str, Role], plan: Plan, most_elements: int) -> list[list[Shard]]:
     kinds: dict[Hashable, list[Shard]] = {}
     for shard in shards:
         size = shard.info.shape if shard.name in plan.muon else shard.info.numel
-        kinds.setdefault((size, shard.weight().dtype, groups[shard.name]), []).append(shard)
+        kinds.setdefault((size, shard.weight().dtype, roles[shard.name]), []).append(shard)
     batches = []
     for members in kinds.values():
         count = max(1, most_elements // max(1, members[0].info.numel))

@@ -20,6 +20,9 @@ class Intent:
     loss_scale: float | None = None
     commits: bool = False
     """Whether it is about to apply them. If any rank is, they are final."""
+    has_gradient: bool = False
+    changed: bool = False
+    """Whether the parameters to train are no longer the engine's."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,14 @@ class Vote:
         """Those of which the smallest counts are negated."""
         max_norm = math.inf if self.intent.max_norm is None else self.intent.max_norm
         intent = [-max_norm, self.intent.loss_scale or 0, self.intent.commits]
+        intent += [self.intent.has_gradient, self.intent.changed]
         drops = [self.most_dropped_rounds, -self.fewest_dropped_rounds, self.one_sided_drop]
         return [*intent, self.stale, self.any_late, self.passes, *drops]
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[float]) -> "Vote":
-        max_norm, loss_scale, commits, stale, any_late, passes, most_dropped, fewest_dropped, one_sided = numbers
-        intent = Intent(None if max_norm == -math.inf else -max_norm, loss_scale or None, bool(commits))
+        max_norm, loss_scale, *flags, stale, any_late, passes, most_dropped, fewest_dropped, one_sided = numbers
+        intent = Intent(None if max_norm == -math.inf else -max_norm, loss_scale or None, *map(bool, flags))
         return cls(
             intent, bool(stale), bool(any_late), int(passes), int(most_dropped), -int(fewest_dropped), bool(one_sided)
         )

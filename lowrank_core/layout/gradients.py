@@ -1,7 +1,8 @@
 """Where the engine finds this rank's share of the node's mean gradient. Parameters go by their names."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -10,9 +11,12 @@ from torch.utils.hooks import RemovableHandle
 
 from lowrank_core.comm.buckets import buckets_of, mean_shares
 from lowrank_core.devices import used_on_this_stream
+from lowrank_core.planning.selection import Parameter
 
 Listener = Callable[[str, bool], None]
 """Is told whose gradient has come, and whether that was outside `no_sync`."""
+Local = Callable[[Tensor], Tensor]
+"""From a `.grad` to this rank's numbers."""
 
 
 class Gradients(ABC):
@@ -38,6 +42,13 @@ class Gradients(ABC):
 
     def drop_reduced(self) -> None:  # noqa: B027
         """Forget what `reduce` has summed."""
+
+    def collect(self) -> list[str]:
+        """Take what has come into `.grad` unseen, as by an assignment. Returns whose it was."""
+        return []
+
+    def carry(self, name: str, share: Tensor) -> None:  # noqa: B027
+        """Begin with a share from the layout that this one replaces."""
 
     def take(self, bucket: Sequence[str]) -> Callable[[], None]:
         """Gives the collective that adds the node's mean of what this rank holds now to the shares."""
@@ -75,27 +86,40 @@ class TakenGradients(Gradients):
         super().__init__()
         self._held: dict[str, Tensor] = {}
         self._syncing: Callable[[str], bool] = lambda name: True
+        self._sources: dict[str, tuple[Tensor, torch.Size, Local]] = {}
 
     def follow_no_sync(self, syncing: Callable[[str], bool]) -> None:
         """`syncing` says whether the gradient that is coming for this parameter is from outside `no_sync`."""
         self._syncing = syncing
 
-    def take_from(self, param: Tensor, name: str, local: Callable[[Tensor], Tensor] = Tensor.detach) -> RemovableHandle:
+    def take_from(self, param: Tensor, info: Parameter, local: Local = Tensor.detach) -> RemovableHandle:
         """Empty `param.grad` as soon as it is ready. The framework then has nothing to reduce."""
+        self._sources[info.name] = param, torch.Size(info.shape), local
+        with as_trainable(param):
+            return param.register_post_accumulate_grad_hook(lambda param: self._take(info.name, in_backward=True))
 
-        def take(param: Tensor) -> None:
-            if param.grad is not None:
-                gradient, param.grad = param.grad, None
-                self.add(name, local(gradient))
+    def collect(self) -> list[str]:
+        waiting = [name for name, (param, _, _) in self._sources.items() if param.grad is not None]
+        for name in waiting:
+            self._take(name, in_backward=False)
+        return waiting
 
-        return param.register_post_accumulate_grad_hook(take)
+    def carry(self, name: str, share: Tensor) -> None:
+        self._held[name] = share
 
-    def add(self, name: str, gradient: Tensor) -> None:
+    def _take(self, name: str, in_backward: bool) -> None:
+        """A gradient of another shape stays where it is, for the layout that will replace this one."""
+        param, shape, local = self._sources[name]
+        if param.grad is not None and param.grad.shape == shape:
+            gradient, param.grad = param.grad, None
+            self.add(name, local(gradient), in_backward)
+
+    def add(self, name: str, gradient: Tensor, in_backward: bool = True) -> None:
         """Takes ownership of `gradient`."""
         dense = gradient.to_dense() if gradient.is_sparse else gradient
         # FSDP2 allocates it on one stream and hands it over on another, which may read it long after it is freed.
         _accumulate(self._held, name, used_on_this_stream(dense.detach().reshape(-1)))
-        self._listener(name, self._syncing(name))
+        self._listener(name, in_backward and self._syncing(name))
 
     def share(self, name: str) -> Tensor | None:
         return self._held.get(name)
@@ -125,6 +149,9 @@ class WholeGradients(TakenGradients):
     def share(self, name: str) -> Tensor | None:
         return self._shares.get(name)
 
+    def carry(self, name: str, share: Tensor) -> None:
+        self._shares[name] = share
+
     def holds(self, name: str) -> bool:
         return name in self._held
 
@@ -144,6 +171,16 @@ class WholeGradients(TakenGradients):
                 _accumulate(self._shares, name, share)
 
         return reduce
+
+
+@contextmanager
+def as_trainable(param: Tensor) -> Iterator[None]:
+    """torch puts no hook on a frozen tensor, but keeps one that is there."""
+    was_trainable, param.requires_grad = param.requires_grad, True
+    try:
+        yield
+    finally:
+        param.requires_grad = was_trainable
 
 
 def _accumulate(sums: dict[str, Tensor], name: str, gradient: Tensor) -> None:

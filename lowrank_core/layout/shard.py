@@ -78,8 +78,14 @@ class Layout:
     """Whether every node holds the whole model. If not, weights are gathered over the slow link."""
     passes: int = 1
     """The backward passes that the first step is expected to have."""
+    name: str = "a plain module"
+    """For the user."""
+    is_current: Callable[[], bool] = lambda: True
+    """Whether the model still has the parameters that were laid out, with the same shapes."""
     check: Callable[[], None] = _nothing
     """Called before the gradients are read. Raises if some went where lowrank does not look."""
+    fetch_weights: Callable[[], None] = _nothing
+    """Called before shards are read or written. Some are copies, of weights that no flat view can show."""
     weights_changed: Callable[[bool], None] = _nothing
     """Called once shards have been written, with whether those of frozen parameters were too."""
     patches: Patches = field(default_factory=Patches)

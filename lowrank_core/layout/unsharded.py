@@ -3,8 +3,10 @@
 from collections.abc import Callable, Collection
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from lowrank_core._torch import copy_each
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.buckets import share_weights
 from lowrank_core.comm.collectives import world
@@ -22,7 +24,8 @@ def unsharded_layout(
     model: nn.Module,
     trained: Collection[Tensor],
     topology: Topology,
-    syncing: Callable[[], bool] = lambda: True,
+    name: str,
+    syncing: Callable[[], bool],
     passes: int = 1,
 ) -> Layout:
     """The ranks of a node each update an even share of every weight, and then gather the rest from each other.
@@ -31,26 +34,34 @@ def unsharded_layout(
     """
     names = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
-        for param, (name, *_) in names.items():
+        for param, (path, *_) in names.items():
             if param.is_meta:
-                raise LowRankError(f"{name} is on the meta device. Materialize and initialize the model first.")
-            if not param.is_contiguous():
-                param.data = param.data.contiguous()
+                raise LowRankError(f"{path} is on the meta device. Materialize and initialize the model first.")
+    # A weight in another memory format, such as channels_last, is updated in a contiguous copy.
+    strided: list[Tensor] = [param for param in names if not param.is_contiguous()]
+    copies = {param: torch.empty_like(param, memory_format=torch.contiguous_format) for param in strided}
     describe, shards = Describer(model), []
     for param in names:
         span = topology.share(param.numel())
-        shards.append(Shard(describe(names[param], param.shape), param, span, partial(_flat, param, span), span))
+        weight = partial(_flat, copies.get(param, param), span)
+        shards.append(Shard(describe(names[param], param.shape), param, span, weight, span))
     require_agreement({f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards})
-    reconcile([*map(_flat, names), *persistent_buffers(model).values()], world())
+    reconcile([*map(Tensor.detach, names), *persistent_buffers(model).values()], world())
 
     taken = [shard for shard in shards if shard.param in trained]
     largest = max((shard.param for shard in taken or shards), key=Tensor.numel)
     gradients = whole_gradients(taken, {shard.name: shard.param.dtype for shard in taken}, topology, largest.device)
     gradients.follow_no_sync(lambda name: syncing())
 
-    def weights_changed(frozen_too: bool) -> None:
-        share_weights([_flat(shard.param) for shard in (shards if frozen_too else taken)], topology.fast)
+    def fetch_weights() -> None:
+        copy_each(list(copies.values()), [param.detach() for param in copies])
 
+    def weights_changed(frozen_too: bool) -> None:
+        changed = [shard.param for shard in (shards if frozen_too else taken)]
+        share_weights([_flat(copies.get(param, param)) for param in changed], topology.fast)
+        copy_each([param.detach() for param in copies], list(copies.values()))
+
+    laid_out = _signature(model)
     layout = build_layout(
         model,
         shards,
@@ -59,11 +70,18 @@ def unsharded_layout(
         largest.device,
         largest.dtype,
         passes=passes,
+        name=name,
+        is_current=lambda: _signature(model) == laid_out,
+        fetch_weights=fetch_weights,
         weights_changed=weights_changed,
     )
     for shard in taken:
-        layout.patches.keep(gradients.take_from(shard.param, shard.name))
+        layout.patches.keep(gradients.take_from(shard.param, shard.info))
     return layout
+
+
+def _signature(model: nn.Module) -> list[tuple[object, ...]]:
+    return [(id(param), param.shape, param.stride(), param.dtype, param.device) for param in model.parameters()]
 
 
 def _flat(param: Tensor, span: Span | None = None) -> Tensor:

@@ -1,20 +1,23 @@
 """Each matrix's rank and refresh rate, and the bytes that they cost. Pure arithmetic on shapes, fixed at the start."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from lowrank_core.comm.codec import wire_bytes
 from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.settings import Settings
 
-from .selection import Parameter, matching, select_for_muon, select_matrices
+from .selection import Parameter, select_for_muon, select_matrices
 
 DEFAULT_BITS_PER_PARAMETER = 32 / 30
 """The default budget: a thirtieth of an fp32 all-reduce, and so a fifteenth of a 16-bit one."""
 TIGHT_BITS_PER_PARAMETER = 0.45
 """Under this budget, twice the rank at 2 bits trains better than 4 bits."""
 REFRESH_EVERY, EMBEDDING_REFRESH_EVERY, MUON_REFRESH_EVERY = 3, 2, 2
+DENSE_BITS, NORM_BITS = 16, 8
+"""The fewest for each number of a dense gradient, and of the norm's sketch."""
 MARGIN = 0.99
 """The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
 OVERSAMPLING = 5
@@ -102,6 +105,10 @@ class Plan:
     """The parameters that get Muon, compressed or not."""
 
     @property
+    def ranks(self) -> dict[str, int]:
+        return {name: matrix.rank for name, matrix in self.matrices.items()}
+
+    @property
     def average_bytes(self) -> float:
         return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
 
@@ -111,25 +118,18 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
 
     With `guarded`, a matrix stays dense if that takes fewer bytes, unless 'compress' names it.
     """
-    numel = sum(p.numel for p in parameters)
-    budget = 8 * element_size / settings.compression if settings.compression else DEFAULT_BITS_PER_PARAMETER
-    bits = settings.wire_bits or (2 if budget < TIGHT_BITS_PER_PARAMETER else 4)
-    dense_bits, norm_bits = max(bits, 16), max(bits, 8)
+    budget, bits = _budget(settings, element_size), _wire_bits(settings, element_size)
     candidates, muon = select_matrices(parameters, settings), select_for_muon(parameters, settings)
-    forced = matching(parameters, settings.compress, "compress")
 
     def plan_at(bits_per_parameter: float) -> Plan:
-        matrices = {}
-        for p in candidates:
+        ranks = {}
+        for p, is_forced in candidates.items():
             matrix = _plan_matrix(p, p.name in muon, settings, bits, p.numel * bits_per_parameter / 8)
-            if matrix.average_bytes < wire_bytes(p.numel, dense_bits) or p.name in forced or not guarded:
-                matrices[p.name] = matrix
-        fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
-        if matrices:
-            fixed += wire_bytes(bucket_count(sum(p.numel for p in candidates if p.name in matrices)), norm_bits)
-        return Plan(matrices, bits, dense_bits, norm_bits, fixed, numel * element_size, muon)
+            if matrix.average_bytes < wire_bytes(p.numel, max(bits, DENSE_BITS)) or is_forced or not guarded:
+                ranks[p.name] = matrix.rank
+        return plan_with_ranks(parameters, settings, element_size, ranks)
 
-    allowance = MARGIN * numel * budget / 8
+    allowance = MARGIN * sum(p.numel for p in parameters) * budget / 8
     smallest = plan_at(0)
     if settings.compression and smallest.average_bytes > allowance:
         raise LowRankError(
@@ -145,23 +145,37 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
     return plan_at(low)
 
 
+def version_1_ranks(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> dict[str, int]:
+    """Of a run that release 0.1.0 began. Any 'compress' pattern switched off its guard."""
+    return make_plan(parameters, settings, element_size, guarded=not settings.compress).ranks
+
+
+def plan_with_ranks(
+    parameters: Sequence[Parameter], settings: Settings, element_size: int, ranks: Mapping[str, int]
+) -> Plan:
+    """A parameter with no rank, or rank 0, stays dense."""
+    bits, muon = _wire_bits(settings, element_size), select_for_muon(parameters, settings)
+    dense_bits, norm_bits = max(bits, DENSE_BITS), max(bits, NORM_BITS)
+    compressed = [p for p in parameters if ranks.get(p.name)]
+    matrices = {p.name: _at_rank(p, p.name in muon, settings, bits, ranks[p.name]) for p in compressed}
+    fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
+    if matrices:
+        fixed += wire_bytes(bucket_count(sum(p.numel for p in compressed)), norm_bits)
+    return Plan(matrices, bits, dense_bits, norm_bits, fixed, sum(p.numel for p in parameters) * element_size, muon)
+
+
+def _budget(settings: Settings, element_size: int) -> float:
+    """In bits for each parameter."""
+    return 8 * element_size / settings.compression if settings.compression else DEFAULT_BITS_PER_PARAMETER
+
+
+def _wire_bits(settings: Settings, element_size: int) -> int:
+    return settings.wire_bits or (2 if _budget(settings, element_size) < TIGHT_BITS_PER_PARAMETER else 4)
+
+
 def _plan_matrix(parameter: Parameter, muon: bool, settings: Settings, bits: int, allowance: float) -> MatrixPlan:
-    rows, columns = parameter.matrix_shape
-    rank, every, scale, default_every = settings.rank, settings.refresh_every, settings.scale, REFRESH_EVERY
-    if muon:
-        default_every = MUON_REFRESH_EVERY
-    if parameter.embedding:
-        rank, every = settings.embedding_rank or rank, settings.embedding_refresh_every or every
-        scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
-    adaptive = every is None and not parameter.embedding and not muon
-    muon_shape = parameter.muon_shape if muon else None
-    kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
-
-    def at(rank: int) -> MatrixPlan:
-        return kind(rows, columns, rank, every or default_every, adaptive, scale, bits, muon_shape)
-
-    side = min(rows, columns)
-    if rank:
+    at, side = partial(_at_rank, parameter, muon, settings, bits), min(parameter.matrix_shape)
+    if rank := (parameter.embedding and settings.embedding_rank) or settings.rank:
         return at(min(rank, side))
     # Without a stated budget the rank is capped, so that bases stay small beside the moments that they replace.
     low, high = 1, side if settings.compression else min(side, max(128, side // 8))
@@ -169,3 +183,16 @@ def _plan_matrix(parameter: Parameter, muon: bool, settings: Settings, bits: int
         middle = (low + high + 1) // 2
         low, high = (middle, high) if at(middle).average_bytes <= allowance else (low, middle - 1)
     return at(low)
+
+
+def _at_rank(parameter: Parameter, muon: bool, settings: Settings, bits: int, rank: int) -> MatrixPlan:
+    every, scale, default_every = settings.refresh_every, settings.scale, REFRESH_EVERY
+    if muon:
+        default_every = MUON_REFRESH_EVERY
+    if parameter.embedding:
+        every = settings.embedding_refresh_every or every
+        scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
+    adaptive = every is None and not parameter.embedding and not muon
+    muon_shape = parameter.muon_shape if muon else None
+    kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
+    return kind(*parameter.matrix_shape, rank, every or default_every, adaptive, scale, bits, muon_shape)

@@ -35,13 +35,13 @@ def parcel_count(plan: Plan) -> int:
     return max(1, min(PARCELS, int(plan.average_bytes // PARCEL_BYTES)))
 
 
-def make_batches(parameters: Sequence[Parameter], plan: Plan, groups: Mapping[str, int]) -> list[list[Parameter]]:
-    """Matrices of one shape and parameter group, from neighbouring layers. The same on every layout and device."""
+def make_batches(parameters: Sequence[Parameter], plan: Plan, roles: Mapping[str, Hashable]) -> list[list[Parameter]]:
+    """Matrices of one shape and role, from neighbouring layers. The same on every layout and device."""
     matrices = sorted((each for each in parameters if each.name in plan.matrices), key=natural_order)
     numel = sum(matrix.numel for matrix in matrices)
     alike: dict[Hashable, list[Parameter]] = {}
     for matrix in matrices:
-        alike.setdefault((plan.matrices[matrix.name], groups.get(matrix.name)), []).append(matrix)
+        alike.setdefault((plan.matrices[matrix.name], roles.get(matrix.name)), []).append(matrix)
     batches = []
     for members in alike.values():
         shape = plan.matrices[members[0].name]

@@ -33,8 +33,12 @@ class Clock:
 
 
 class Schedule:
-    def __init__(self, batches: Sequence[tuple[MatrixPlan, int]], fixed_bytes: int) -> None:
-        """`batches` are (plan, number of matrices). Their clocks start apart, to spread the sketches over the steps."""
+    def __init__(self, batches: Sequence[tuple[MatrixPlan, int]], fixed_bytes: int, missed: Sequence[int] = ()) -> None:
+        """`batches` are (plan, number of matrices). Their clocks start apart, to spread the sketches over the steps.
+
+        `missed` has, for each, the steps of the run that it was not trained in. A clock counts only the others.
+        """
+        self._missed = missed or [0] * len(batches)
         self._plans = [plan for plan, _ in batches]
         self._counts = [count for _, count in batches]
         self._quiet_bytes = fixed_bytes + sum(plan.core_bytes * count for plan, count in batches)
@@ -45,12 +49,13 @@ class Schedule:
 
     def sides(self, step: int) -> list[int | None]:
         """For each batch, the side to refresh at this step (counted from 1), if any. Changes nothing."""
-        if step <= len(FIRST_SIDES):
-            return [FIRST_SIDES[step - 1]] * len(self.clocks)
         sides: list[int | None] = [None] * len(self.clocks)
         total = self._quiet_bytes
         for index in sorted(range(len(sides)), key=self._urgency):
             clock, plan = self.clocks[index], self._plans[index]
+            if (own_step := step - self._missed[index]) <= len(FIRST_SIDES):
+                sides[index] = FIRST_SIDES[own_step - 1]
+                continue
             extra = (plan.sketch_bytes[clock.side] - plan.core_bytes) * self._counts[index]
             fits = total + extra <= PEAK * self._average_bytes
             is_due = clock.credit + clock.rate >= 1 - ROUNDING
@@ -61,12 +66,12 @@ class Schedule:
         return sides
 
     def advance(self, step: int, sides: Sequence[int | None]) -> None:
-        for clock, side in zip(self.clocks, sides):
-            if step > len(FIRST_SIDES):
+        for clock, side, missed in zip(self.clocks, sides, self._missed):
+            if step - missed > len(FIRST_SIDES):
                 clock.credit += clock.rate - (side is not None)
                 clock.side = clock.side if side is None else 1 - side
             if side is not None:
-                clock.refreshed_at[side] = step
+                clock.refreshed_at[side] = step - missed
                 clock.refreshes[side] += 1
 
     def adapts_at(self, step: int) -> bool:
@@ -87,6 +92,8 @@ class Schedule:
     def resume(self, saved: Sequence[Sequence[Clock]]) -> None:
         """From the clocks of each batch's matrices. They differ if the matrices were in other batches when saved."""
         for index, (plan, clocks) in enumerate(zip(self._plans, saved)):
+            if not clocks:
+                continue
             rates = [clock.rate for clock in clocks]
             rate = rates[0] if len(set(rates)) == 1 else fmean(rates)
             self.clocks[index] = replace(clocks[0], rate=rate if plan.adaptive else 2 / plan.refresh_every)

@@ -102,14 +102,16 @@ def matching(parameters: Sequence[Parameter], patterns: Sequence[str], setting: 
     return matched
 
 
-def select_matrices(parameters: Sequence[Parameter], settings: Settings) -> list[Parameter]:
+def select_matrices(parameters: Sequence[Parameter], settings: Settings) -> dict[Parameter, bool]:
+    """Those that may be compressed, each with whether 'compress' says that it must be."""
     dense, forced = matching(parameters, settings.dense, "dense"), matching(parameters, settings.compress, "compress")
     if dense & forced:
         raise LowRankError(f"{min(dense & forced)} matches both 'dense' and 'compress'. Narrow one of the patterns.")
     candidates = [p for p in parameters if len(p.shape) > 1 and p.numel and p.name not in dense]
     if forced and not forced & {p.name for p in candidates}:
         raise LowRankError(f"'compress' matches only vectors, such as {min(forced)}. Only matrices can be compressed.")
-    return [p for p in candidates if p.name in forced or (min(p.matrix_shape) >= THIN and "lora_" not in p.name)]
+    chosen = [p for p in candidates if p.name in forced or (min(p.matrix_shape) >= THIN and "lora_" not in p.name)]
+    return {p: p.name in forced for p in chosen}
 
 
 def select_for_muon(parameters: Sequence[Parameter], settings: Settings) -> frozenset[str]:

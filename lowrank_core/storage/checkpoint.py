@@ -1,14 +1,20 @@
 """Checkpoints as a folder with one file a rank, which any back end and any number of ranks can load."""
 
+import io
 import os
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import world_rank, world_size
+from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
+from lowrank_core.layout.shard import Shard
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.stats import innermost
 
@@ -28,7 +34,11 @@ def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer,
 
 def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) -> dict[str, Any]:
     """Collective."""
-    engine = optimizer.engine
+    engine = optimizer.binding.engine
+    with on_every_rank():
+        _warn_if_unloadable(extra)
+    engine.layout.fetch_weights()
+    engine.masters.drop_stale_remainders()
     shards = engine.layout.shards if frozen else engine.shards
     weights = {shard.name: pieces.part(shard.weight_span, engine.masters.read(shard)) for shard in shards}
     return {
@@ -42,6 +52,18 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
         "piece": pieces.save_piece(engine, remainders=False),
         "extra": extra,
     }
+
+
+def _warn_if_unloadable(extra: Any) -> None:
+    """It is saved all the same: the script that loads it may allow these classes."""
+    torch.save(extra, file := io.BytesIO())
+    file.seek(0)
+    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        warnings.warn(
+            f"The state that is saved beside the weights holds {', '.join(sorted(classes))}, which lowrank does not "
+            "unpickle. Save tensors and plain values, or call torch.serialization.add_safe_globals before loading.",
+            stacklevel=1,
+        )
 
 
 def write_rank_record(folder: Path, record: dict[str, Any]) -> None:
@@ -64,20 +86,35 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
                     f"The checkpoint is of a different model: {name} is {shapes.get(name, 'missing')} there, and "
                     f"{shape} here. Build the model as it was when it was saved."
                 )
-            parts[shard] = [record["weights"][name] for record in records]
-            pieces.require_cover(parts[shard], shard.weight_span, name)
+            parts[name] = [record["weights"][name] for record in records]
+            pieces.require_cover(parts[name], shard.weight_span, name)
         if strict and (unknown := shapes.keys() - {shard.name for shard in layout.shards}):
             raise LowRankError(f"The checkpoint is of a different model: this one has no {min(unknown)}.")
         if optimizer_too:
             optimizer.check_groups(records[0]["groups"])
-    pieces.abandon_any_step(optimizer.engine)
     if optimizer_too:
-        pieces.load_pieces(optimizer.engine, [record["piece"] for record in records])
+        pieces.load_pieces(optimizer.binding, [record["piece"] for record in records])
         optimizer.load_groups(records[0]["groups"])
-    for shard, saved in parts.items():
+    else:
+        pieces.abandon_any_step(optimizer.binding)
+
+    def master_of(shard: Shard) -> Tensor | None:
+        if (saved := parts.get(shard.name)) is None:
+            return None
         like = torch.empty(0, dtype=saved[0]["values"].dtype, device=shard.weight().device)
-        optimizer.engine.masters.write(shard, pieces.assemble(saved, shard.weight_span, like))
-    for name, buffer in layout.buffers().items():
-        buffer.copy_(records[0]["buffers"].get(name, buffer))
-    layout.weights_changed(True)
+        return pieces.assemble(saved, shard.weight_span, like)
+
+    write_weights(optimizer.engine, master_of, records[0]["buffers"])
     return records[0]
+
+
+@torch.no_grad()
+def write_weights(engine: Engine, master_of: Callable[[Shard], Tensor | None], buffers: Mapping[str, Tensor]) -> None:
+    """Collective. `master_of` gives this rank's span of a weight, or None for one that keeps its value."""
+    engine.layout.fetch_weights()
+    for shard in engine.layout.shards:
+        if (master := master_of(shard)) is not None:
+            engine.masters.write(shard, master)
+    for name, buffer in engine.layout.buffers().items():
+        buffer.copy_(buffers.get(name, buffer))
+    engine.layout.weights_changed(True)

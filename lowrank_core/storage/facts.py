@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lowrank_core.binding import Binding, Places
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
-from lowrank_core.planning.budget import Plan
+from lowrank_core.planning.budget import make_plan, version_1_ranks
+from lowrank_core.planning.parcels import natural_order
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.stats import Stats
@@ -23,6 +25,9 @@ def describe(engine: Engine) -> Facts:
         "peak_norm": engine.peak_norm,
         "stats": _stored_stats(engine.stats),
         "structure": _structure(engine),
+        "ranks_from": _what_decides_ranks(engine),
+        "missed": {name: role.missed for name, role in engine.roles.items() if role.missed},
+        "untrained": [shard.name for shard in engine.layout.shards if shard.name not in engine.roles],
         "muon": sorted(engine.plan.muon),
         "clocks": {shard.name: _stored_clock(clock) for batch, clock in clocks for shard in batch.shards},
         "recent_passes": list(engine.habits.recent_passes),
@@ -39,37 +44,62 @@ def restore_facts(engine: Engine, facts: Facts) -> None:
     engine.habits.resume(facts.get("recent_passes", []), facts.get("holding_steps", 0))
 
 
-def check_structure(engine: Engine, facts: Facts) -> None:
-    saved, current = facts["structure"], _structure(engine)
-    for name in sorted(saved.keys() | current.keys()):
-        then, now = saved.get(name), current.get(name)
-        if then is None or now is None or then[1:] != now[1:]:
+def saved_places(binding: Binding, facts: Facts) -> Places:
+    """What the run was training when it was saved. That may differ from what it began with, and what is frozen now."""
+    engine, saved, held = binding.engine, facts["structure"], binding.held
+    shards = {shard.name: shard for shard in engine.layout.shards if shard.param in held}
+    for name in sorted(saved.keys() | engine.roles.keys() - set(facts.get("untrained", []))):
+        then = saved[name][1:] if name in saved else "not trained"
+        now = list(shards[name].info.shape) if name in shards else "not trained"
+        if then != now:
             raise LowRankError(
-                f"The checkpoint is of a different model: {name} is {then[1:] if then else 'not trained'} there, and "
-                f"{now[1:] if now else 'not trained'} here. Use the same model, or load the weights only."
+                f"The checkpoint is of a different model: {name} is {then} there, and {now} here. Use the same model, "
+                "or load the weights only."
             )
+    ranks = {name: rank for name, (rank, *_) in saved.items()}
+    if facts.get("ranks_from") != _what_decides_ranks(engine):
+        _check_ranks(engine, sorted((shards[name].info for name in saved), key=natural_order), ranks)
+    return {shards[name].param: (rank, facts.get("missed", {}).get(name, 0)) for name, rank in ranks.items()}
+
+
+def check_rules(engine: Engine, facts: Facts) -> None:
     if differing := engine.plan.muon ^ set(facts.get("muon", [])):
         rules = ("Adam", "Muon") if min(differing) in engine.plan.muon else ("Muon", "Adam")
         raise LowRankError(
             f"{min(differing)} has {rules[0]} in the checkpoint and {rules[1]} now. Use the 'rule' that the run began "
             "with, or load the weights only."
         )
-    for name in current:
-        if saved[name] != current[name]:
-            raise LowRankError(
-                f"{name} has rank {saved[name][0] or 'dense'} in the checkpoint and {current[name][0] or 'dense'} now. "
-                "Ranks are fixed for a run: use the settings that it began with, or load the weights only."
-            )
 
 
-def structure(trained: Sequence[Parameter], plan: Plan) -> dict[str, list[int]]:
-    """For each parameter, the rank (0 if dense), then the shape."""
-    ranks = {name: matrix.rank for name, matrix in plan.matrices.items()}
-    return {parameter.name: [ranks.get(parameter.name, 0), *parameter.shape] for parameter in trained}
+def _check_ranks(engine: Engine, trained: Sequence[Parameter], saved: dict[str, int]) -> None:
+    """The settings must give the saved ranks, now or as version 1 read them."""
+    arguments = trained, engine.settings, engine.layout.gradient_dtype.itemsize
+    compressed, now = {name: rank for name, rank in saved.items() if rank}, make_plan(*arguments).ranks
+    if compressed == now or compressed == version_1_ranks(*arguments):
+        return
+    name = min(name for name in saved if saved[name] != now.get(name, 0))
+    raise LowRankError(
+        f"{name} has rank {saved[name] or 'dense'} in the checkpoint and {now.get(name, 'dense')} now. Ranks are fixed "
+        "for a run: use the settings that it began with, or load the weights only."
+    )
+
+
+def _what_decides_ranks(engine: Engine) -> Facts:
+    settings = engine.settings
+    return {
+        "compression": settings.compression and settings.compression / engine.layout.gradient_dtype.itemsize,
+        "ranks": [settings.rank, settings.embedding_rank],
+        "refresh": [settings.refresh_every, settings.embedding_refresh_every],
+        "patterns": [list(settings.compress), list(settings.dense)],
+        "wire_bits": settings.wire_bits,
+        "preset": settings.preset,
+    }
 
 
 def _structure(engine: Engine) -> dict[str, list[int]]:
-    return structure([shard.info for shard in engine.shards], engine.plan)
+    """For each trained parameter, the rank (0 if dense), then the shape."""
+    ranks = engine.plan.ranks
+    return {shard.name: [ranks.get(shard.name, 0), *shard.info.shape] for shard in engine.shards}
 
 
 def _stored_stats(stats: Stats) -> Facts:

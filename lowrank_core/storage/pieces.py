@@ -7,51 +7,44 @@ any later layout can put together what it needs from whichever pieces it can rea
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowrank_core.binding import Binding
 from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.engine.engine import Engine
+from lowrank_core.engine.handover import REMAINDER, RESIDUAL, fields_of
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Shard
-from lowrank_core.planning.budget import make_plan
 from lowrank_core.spans import Span
 
-from .facts import Facts, check_structure, describe, restore_facts, structure
+from .facts import Facts, check_rules, describe, restore_facts, saved_places
 
 FORMAT_VERSION = 2
-"""Version 1 is the same, without Muon and the peak of the norm."""
+"""Version 1 is the same, with fewer facts."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
 Piece = dict[str, Any]
 
 
-def piece_key() -> str:
+def piece_key(rank: int) -> str:
     """Distributed checkpoints keep one rank's copy of whatever has the same key on several."""
-    return f"rank{world_rank()}of{world_size()}"
+    return f"rank{rank}of{world_size()}"
 
 
 def part(span: Span, values: Tensor) -> dict[str, Any]:
     return {"start": span.start, "values": values}
 
 
-def _fields(engine: Engine) -> Iterator[tuple[Shard, dict[str, tuple[Span, Tensor]]]]:
-    """Writable views of what is the same on every node."""
-    for batch in engine.parts.batches:
-        for index, shard in enumerate(batch.shards):
-            yield shard, {name: share for state in batch.states for name, share in state.shares(index).items()}
-
-
 def save_piece(engine: Engine, remainders: bool = True) -> Piece:
-    tensors = {shard.name: {key: part(*share) for key, share in fields.items()} for shard, fields in _fields(engine)}
-    for shard, residual in engine.residuals().items():
-        tensors[shard.name]["residual"] = part(shard.gradient_span, residual)
-    for shard, remainder in engine.masters.remainders.items() if remainders else ():
-        tensors[shard.name]["remainder"] = part(shard.weight_span, remainder)
-    # One string: a distributed checkpoint loads only the keys that the fresh state has, and these come and go.
+    tensors = {
+        shard.name: {field: part(*share) for field, share in fields.items() if remainders or field != REMAINDER}
+        for shard, fields in fields_of(engine).items()
+    }
     return {"format_version": FORMAT_VERSION, "facts": json.dumps(describe(engine)), "tensors": tensors}
 
 
@@ -70,7 +63,7 @@ def assemble(parts: Sequence[dict[str, Any]], span: Span, like: Tensor) -> Tenso
         held = Span(saved["start"], saved["start"] + len(saved["values"]))
         common = held.overlap(Span(reached, span.stop))
         if common.length:
-            common.within(span).of(values).copy_(common.within(held).of(saved["values"]))
+            common.within(span).of(values).copy_(saved["values"][common.within(held).slice])
             reached = common.stop
     return values
 
@@ -91,66 +84,64 @@ def check_version(saved: dict[str, Any]) -> None:
         )
 
 
-def abandon_any_step(engine: Engine) -> None:
+def abandon_any_step(binding: Binding) -> None:
     """Collective. Before state is loaded: a backward pass that had no step may still have collectives under way."""
-    if any(gather_json(engine.pending is not None)):
-        engine.abandon_step()
+    if any(gather_json(binding.is_open and binding.engine.pending is not None)):
+        binding.engine.abandon_step()
 
 
 @torch.no_grad()
-def load_pieces(engine: Engine, pieces: Sequence[Piece]) -> None:
-    """Collective. Everything is checked, on every rank, before anything is changed."""
-
-    def parts(name: str, field: str, among: Sequence[Piece] = pieces) -> list[dict[str, Any]]:
-        return [piece["tensors"][name][field] for piece in among if field in piece["tensors"][name]]
-
+def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
+    """Collective. If it fails on any rank, it does on all, and the optimizer's state is as it was."""
     with on_every_rank():
+        if not pieces:
+            raise LowRankError(f"Rank {world_rank()} was given no state of lowrank's. {SAME_CHECKPOINT}")
         for piece in pieces:
             check_version(piece)
         facts = [json.loads(piece["facts"]) for piece in pieces]
-    _adopt_saved_plan(engine, facts[0])
+        if len({fact["stats"]["steps"] for fact in facts}) > 1:
+            raise LowRankError("The state is of ranks at different steps. Load what all ranks saved at one step.")
+        places = saved_places(binding, facts[0])
+    require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]}, SAME_CHECKPOINT)
+    differs = any(gather_json(places != binding.places or not binding.is_open))
+    if differs:
+        abandon_any_step(binding)
+    with binding.trying(places) if differs else nullcontext():
+        _fill(binding, pieces, facts)
+
+
+def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:
+    def parts(shard: Shard, field: str, among: Sequence[Piece] = pieces) -> list[dict[str, Any]]:
+        return [piece["tensors"][shard.name][field] for piece in among if field in piece["tensors"][shard.name]]
+
+    engine = binding.engine
+    shares = [(shard, field, *share) for shard, fields in fields_of(engine).items() for field, share in fields.items()]
     residuals = engine.residuals()
     with on_every_rank():
-        check_structure(engine, facts[0])
-        for shard, fields in _fields(engine):
-            for field, (span, _) in fields.items():
-                require_cover(parts(shard.name, field), span, f"the {field} of {shard.name}")
+        check_rules(engine, facts[0])
+        for shard, field, span, _ in shares:
+            if field not in (RESIDUAL, REMAINDER):
+                require_cover(parts(shard, field), span, f"the {field} of {shard.name}")
         by_node: dict[int, list[Piece]] = {}
         for piece, fact in zip(pieces, facts):
             by_node.setdefault(fact["node"], []).append(piece)
         readable = [
             node
             for node, its_pieces in by_node.items()
-            if all(covers(parts(s.name, "residual", its_pieces), s.gradient_span) for s in residuals)
+            if all(covers(parts(shard, RESIDUAL, its_pieces), shard.gradient_span) for shard in residuals)
         ]
-    require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]}, SAME_CHECKPOINT)
-    abandon_any_step(engine)
+    abandon_any_step(binding)
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
 
-    for shard, fields in _fields(engine):
-        for field, (span, values) in fields.items():
-            values.copy_(assemble(parts(shard.name, field), span, values))
-    for shard, remainder in engine.masters.remainders.items():
-        remainder.copy_(assemble(parts(shard.name, "remainder"), shard.weight_span, remainder))
+    for shard, field, span, values in shares:
+        if field != RESIDUAL:
+            values.copy_(assemble(parts(shard, field), span, values))
     for shard, residual in residuals.items():
-        total = torch.zeros_like(residual)  # A piece may hold `residual` itself: distributed checkpoints load in place.
+        total = torch.zeros_like(residual)  # A piece may hold `residual` itself.
         for node in mine:
-            saved = parts(shard.name, "residual", by_node[node])
-            total.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
+            total.add_(assemble(parts(shard, RESIDUAL, by_node[node]), shard.gradient_span, residual), alpha=weight)
         residual.copy_(total)
     restore_facts(engine, facts[0])
-
-
-def _adopt_saved_plan(engine: Engine, facts: Facts) -> None:
-    """Collective. A run of version 1 with any 'compress' pattern compressed even what takes fewer bytes dense."""
-    if not engine.settings.compress:
-        return
-    infos = [shard.info for shard in engine.shards]
-    with on_every_rank():
-        plan = make_plan(infos, engine.settings, engine.layout.gradient_dtype.itemsize, guarded=False)
-    if all(gather_json(plan != engine.plan and structure(infos, plan) == facts["structure"])):
-        abandon_any_step(engine)
-        engine.build(plan)
 
 
 def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> tuple[list[int], float]:

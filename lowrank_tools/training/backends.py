@@ -147,7 +147,7 @@ class TorchTrainee:
 
     def close(self) -> None:
         if not self.setup.dense:
-            self.optimizer.engine.close()
+            self.optimizer.detach()
 
 
 class DeepSpeedTrainee:

@@ -23,6 +23,7 @@ from lowrank_core import LowRankError
 from lowrank_core.engine import adam_rule, rule
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.storage.folders import read_file
+from lowrank_core.storage.pieces import save_piece
 from lowrank_tools.training.probe import Probe
 from tests.backends import stored_runs
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
@@ -280,7 +281,7 @@ def test_format_version_1_still_loads_whole():
     optimizer, step = tiny_run()
     extra = fsdp_lowrank.load_checkpoint(FIXTURES / "version-1", optimizer)
     saved = read_file(next((FIXTURES / "version-1").iterdir()))["lowrank"]["piece"]["tensors"]
-    (loaded,) = optimizer.state_dict()["param_groups"][0]["lowrank"].values()
+    loaded = save_piece(optimizer.engine)
     torch.testing.assert_close(loaded["tensors"], saved, rtol=0, atol=0)
     assert [step() for _ in range(3)] == pytest.approx(extra["next_losses"], rel=1e-4)
 
@@ -290,8 +291,7 @@ def carry_on_from_the_first_release(route, folder):
     run = stored_runs.StoredRun(route, seed=1)
     run.load(folder)
     assert run.optimizer.stats.steps == stored_runs.SAVED_AT
-    (piece,) = run.optimizer.state_dict()["param_groups"][0]["lowrank"].values()
-    tensors = copy.deepcopy(piece["tensors"])
+    tensors = copy.deepcopy(save_piece(run.optimizer.engine)["tensors"])
     return tensors, run.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
 
 
@@ -325,10 +325,11 @@ def small_run_with_a_pattern():
 
 
 def test_a_pattern_spares_other_matrices_but_an_older_run_keeps_what_it_compressed(tmp_path):
-    with mock.patch("lowrank_core.optimizer.make_plan", functools.partial(make_plan, guarded=False)):
+    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, guarded=False)):
         older, older_step = small_run_with_a_pattern()
     older_step()
-    fsdp_lowrank.save_checkpoint(tmp_path, older)
+    with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):
+        fsdp_lowrank.save_checkpoint(tmp_path, older)
     optimizer, step = small_run_with_a_pattern()
     assert list(optimizer.engine.plan.matrices) == ["1.weight"]
     fsdp_lowrank.load_checkpoint(tmp_path, optimizer)

@@ -15,7 +15,6 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
 import fsdp_lowrank
@@ -170,11 +169,6 @@ def test_stock_clip_grad_norm_and_grad_scaler_work(ranks, backend, world, node_s
     assert set(ranks(world).run(stock_clipping_and_scaling, backend, node_size)) == {(512, 1)}
 
 
-def twice():
-    fsdp_lowrank.wrap(model := shard(Probe()))
-    fsdp_lowrank.wrap(model)
-
-
 def after_backward():
     (model := shard(Probe()))(batch(0, 2)).backward()
     fsdp_lowrank.wrap(model)
@@ -183,11 +177,6 @@ def after_backward():
 def before_sharding():
     fsdp_lowrank.wrap(model := Probe())
     shard(model)(batch(0, 2))
-
-
-def before_ddp():
-    fsdp_lowrank.wrap(model := Probe())
-    DistributedDataParallel(model)(batch(0, 2))
 
 
 def other_settings():
@@ -202,10 +191,10 @@ def sharded_stages():
     fsdp_lowrank.wrap(shard(Probe(), mesh=hybrid_mesh()["shard"]))
 
 
-def tensor_parallel():
+def tensor_parallel_alone():
     model, mesh = Probe(width=36), hybrid_mesh()
     parallelize_module(model.blocks[0], mesh["shard"], {"up": ColwiseParallel()})
-    fsdp_lowrank.wrap(shard(model, mesh=mesh["replicate"]))
+    fsdp_lowrank.wrap(model)
 
 
 def unequal_nodes():
@@ -230,14 +219,12 @@ def message_of(misuse):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (twice, "already wrapped"),
         (after_backward, "before the first backward"),
         (before_sharding, "Call wrap last"),
-        (before_ddp, "Call wrap last"),
         (other_settings, "Ranks disagree on the setting 'lr'"),
         (pipeline_stages, "pipeline parallelism is not supported"),
         (sharded_stages, "Pipeline parallelism is not supported"),
-        (tensor_parallel, "not supported"),
+        (tensor_parallel_alone, "call fully_shard too"),
         (unequal_nodes, "[3, 1] ranks"),
         (clipping_a_part, "Pass exactly those"),
     ],
