@@ -52,7 +52,7 @@ class EngineSeams(DeepSpeedEngine):
     """Maps the private steps of DeepSpeed's engine to methods that `LowRankEngine` implements."""
 
     quantizer = None
-    """Before 0.20, the step asks for it."""
+    """Before 0.20, the step asks for this and for a `compression_scheduler`."""
 
     @property
     def config_dict(self) -> dict[str, Any]:
@@ -73,6 +73,8 @@ class EngineSeams(DeepSpeedEngine):
         self.optimizer = self.basic_optimizer = self.set_up_optimizer(client_optimizer, model_parameters)
         # Stock stage 0 would unscale with a GradScaler that sees no gradient. The optimizer's scaler stands in.
         self.torch_autocast_z0_gradscaler = None
+        if hasattr(self, "_configure_compression_scheduler"):
+            self.compression_scheduler = self._configure_compression_scheduler()
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
         self.before_step()
@@ -134,7 +136,7 @@ def gather_after_current_stream(coordinator: Any) -> None:
 
 
 def release_leftovers(coordinator: Any) -> None:
-    """Of gathered weights, after a backward pass. Before 0.19, the step alone did that."""
+    """Of gathered weights, after a backward pass. In older releases, the step alone does that."""
     if hasattr(coordinator, "release_backward_leftovers"):
         coordinator.release_backward_leftovers()
 

@@ -25,6 +25,7 @@ _REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
     ("expert_parallel.enabled", (), _PARALLELISM),
     ("hybrid_engine.enabled", (), "Set it to false."),
     ("compile.deepcompile", (), "It reduces gradients densely. Set it to false, and use torch.compile on the blocks."),
+    ("compression_training.weight_quantization.shared_parameters.enabled", (), "Set it to false."),
     ("amp.enabled", (), 'Use "bf16" or "fp16" instead.'),
     ("gradient_allreduce_op", ("mean",), 'Gradients are averaged. Set it to "mean".'),
     ("checkpoint.load_universal", (), "lowrank's checkpoints load at any size as they are. Set it to false."),

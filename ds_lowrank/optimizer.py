@@ -57,6 +57,19 @@ class LowRankAdam(LowRankOptimizer):
         if not self._keeps_micro_batches:
             super().zero_grad()
 
+    def get_lr(self) -> float:
+        return self.param_groups[0]["lr"]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def refresh_fp32_params(self) -> None:
+        """Master weights follow the model's by themselves."""
+
+    def update_lp_params(self) -> None:
+        """The step writes the model's weights."""
+
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """The engine asks DeepSpeed's."""
 

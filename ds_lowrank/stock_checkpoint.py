@@ -58,6 +58,14 @@ def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too
         warn_of_fresh_state(NOT_LOWRANKS)
 
 
+def apply_schedule(scheduler: Any, groups: list[dict[str, Any]]) -> None:
+    """The rate that a loaded scheduler has reached was in the other optimizer's groups."""
+    if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's own do not save it.
+        scheduler.step(scheduler.last_batch_iteration)
+    for group, rate in zip(groups, scheduler.get_last_lr()):
+        group["lr"] = rate
+
+
 def _read_stage_3(folder: Path) -> dict[str, Any]:
     try:
         return _deepspeed.stock_stage_3_weights(folder)

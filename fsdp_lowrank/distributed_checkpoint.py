@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, ReadItem, StorageReader, TensorStorageMetadata
+from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, ReadItem, StorageReader, TensorStorageMetadata
 
 from lowrank_core.patches import LIBRARY_PATCHES
 from lowrank_core.storage.state_dicts import INDEX, KEY, NONE_YET
@@ -36,19 +36,24 @@ class _Request(NamedTuple):
 
     holder: MutableMapping[str, Any]
     key: str
+    optimizer_state: MutableMapping[str, Any]
     root: str
-    """The path of the optimizer's state dict, with a last dot."""
+    """The path of `optimizer_state`, with a last dot."""
 
 
 def _load(
     stock: Callable[..., None], state_dict: dict[str, Any], storage_reader: StorageReader, *args: Any, **kwargs: Any
 ) -> None:
     requests = list(_take_requests(state_dict, ""))
-    stock(state_dict, storage_reader, *args, **kwargs)
     if not requests:
-        return
-    checkpoint, seen = _Checkpoint(copy.copy(storage_reader)), Counter[str]()
-    for holder, key, root in requests:
+        return stock(state_dict, storage_reader, *args, **kwargs)
+    metadata = storage_reader.read_metadata()
+    unsaved = [each for request in requests for each in _take_unsaved_options(request, metadata)]
+    stock(state_dict, storage_reader, *args, **kwargs)
+    for holder, key, value in unsaved:
+        holder[key] = value
+    checkpoint, seen = _Checkpoint(copy.copy(storage_reader), metadata), Counter[str]()
+    for holder, key, _, root in requests:
         homes = (f"{root}state.", f"{root}param_groups.")
         places = [place for place in checkpoint.entries if place.startswith(homes)]
         holder[key] = StoredPieces(checkpoint, places[min(seen[root], len(places) - 1)]) if places else {}
@@ -61,17 +66,28 @@ def _take_requests(node: Any, root: str) -> Iterator[_Request]:
         if isinstance(node.get("state"), Mapping) and isinstance(node.get("param_groups"), list):
             for state in filter(_asks, node["state"].values()):
                 state.clear()
-                yield _Request(state, KEY, root)
+                yield _Request(state, KEY, node, root)
             for group in filter(_asks, node["param_groups"]):
                 del group[KEY]
-                yield _Request(group, KEY, root)
+                yield _Request(group, KEY, node, root)
         for home in dict.fromkeys(match["home"] for key in node if (match := _ASKED.fullmatch(str(key)))):
             for key in [key for key in node if str(key).startswith(f"{home}.")]:
                 del node[key]
-            yield _Request(node, f"{home}.{KEY}", root)
+            yield _Request(node, f"{home}.{KEY}", node, root)
     children = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
     for key, child in children:
         yield from _take_requests(child, f"{root}{key}.")
+
+
+def _take_unsaved_options(request: _Request, metadata: Metadata) -> Iterator[tuple[Any, str, Any]]:
+    """Only AdamW's groups have keys such as `amsgrad`. What the checkpoint lacks keeps its value."""
+    state, root = request.optimizer_state, request.root
+    keys = [(state, key, root + key) for key in state if key.startswith("param_groups.")]
+    for index, group in enumerate(state.get("param_groups", [])):
+        keys += [(group, key, f"{root}param_groups.{index}.{key}") for key in group if key != "params"]
+    for holder, key, path in keys:
+        if path not in metadata.state_dict_metadata and not path.endswith(".lr"):
+            yield holder, key, holder.pop(key)
 
 
 def _asks(holder: Any) -> bool:
@@ -85,9 +101,9 @@ class _TensorsAndPlainValues(DefaultLoadPlanner):
 
 
 class _Checkpoint:
-    def __init__(self, reader: StorageReader) -> None:
+    def __init__(self, reader: StorageReader, metadata: Metadata) -> None:
         """`reader` has just been used for a load."""
-        self._reader, self._metadata = reader, reader.read_metadata()
+        self._reader, self._metadata = reader, metadata
         self.stored: dict[str, Any] = self._metadata.state_dict_metadata
         self.entries: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         """The keys that lowrank saved, by their place and their piece."""

@@ -13,7 +13,7 @@ from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.comm.collectives import reduce_scatter, world_size
 from lowrank_core.comm.topology import Topology, from_node_size, from_sharding, spanning_warning
 from lowrank_core.layout.builder import build_layout, whole_gradients
-from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients, as_trainable
+from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients, after_each_gradient
 from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.selection import Describer
 
@@ -62,16 +62,15 @@ class FlatModel:
             model, shards, self._gradients, topology, first.device, first.reduce_dtype, **options
         )
 
-        for unit in units:
+        for index, unit in enumerate(units):
             self.layout.patches.callback(unit.set_hook, None, None)
-            with as_trainable(unit.flat):
-                self.layout.patches.keep(unit.flat.register_post_accumulate_grad_hook(partial(self._note, unit)))
+            self.layout.patches.keep(after_each_gradient(unit.flat, self._note, index))
             if spans_world and topology.nodes > 1:
                 unit.on_gather(self.layout.gathers.add, self.layout.patches)
 
-    def _note(self, unit: FlatUnit, flat: Tensor) -> None:
+    def _note(self, index: int) -> None:
         """The communication hook is not told which unit calls it. This runs just before it does."""
-        self._current = unit
+        self._current = self._units[index]
 
     def _require_reduced(self) -> None:
         for unit in self._units:

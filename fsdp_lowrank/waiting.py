@@ -36,6 +36,7 @@ class Waiting:
         self.optimizers: weakref.WeakKeyDictionary[Any, Pieces | None] = weakref.WeakKeyDictionary()
         """In the order in which they were made, which is the same on every rank. Each with what it has loaded."""
         for kind in KINDS:
+            kind([torch.zeros(1, 1)])  # The first of a class puts torch's hooks around its step. Ours go outside those.
             patches.around(kind, "step")(self._step)
             patches.around(kind, "state_dict")(self._state_dict)
             patches.around(kind, "load_state_dict")(self._load_state_dict)

@@ -53,13 +53,13 @@ class Binding:
         changed = wanted != self._trained or not self.engine.layout.is_current()
         averages = self.engine.prepare(replace(intent, has_gradient=has_gradient, changed=changed))
         agreed = averages.vote.intent
-        if not agreed.changed or not agreed.has_gradient or averages.vote is self._answered:
+        if not agreed.changed or averages.vote is self._answered:
             return averages
         self._answered, wanted = averages.vote, self._wanted_anywhere()
-        if wanted == self._trained and all(gather_json(self.engine.layout.is_current())):
+        if not wanted or (wanted == self._trained and all(gather_json(self.engine.layout.is_current()))):
             return averages
         self._follow(wanted)
-        return self.engine.prepare(replace(intent, has_gradient=True))
+        return self.engine.prepare(replace(intent, has_gradient=agreed.has_gradient))
 
     @contextmanager
     def trying(self, places: Places) -> Iterator[None]:

@@ -23,8 +23,9 @@ def pytest_collection_modifyitems(config, items):
     """A test that is asked for by name, or by -k or -m, runs whatever its tier."""
     if config.getoption("--all") or config.option.keyword or config.option.markexpr or "::" in str(config.args):
         return
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    later = {item for item in items if item.get_closest_marker("slow") or item.get_closest_marker("stacks")}
+    config.hook.pytest_deselected(items=list(later))
+    items[:] = [item for item in items if item not in later]
 
 
 @pytest.hookimpl(wrapper=True)

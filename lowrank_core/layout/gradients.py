@@ -1,8 +1,8 @@
 """Where the engine finds this rank's share of the node's mean gradient. Parameters go by their names."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -95,8 +95,7 @@ class TakenGradients(Gradients):
     def take_from(self, param: Tensor, info: Parameter, local: Local = Tensor.detach) -> RemovableHandle:
         """Empty `param.grad` as soon as it is ready. The framework then has nothing to reduce."""
         self._sources[info.name] = param, torch.Size(info.shape), local
-        with as_trainable(param):
-            return param.register_post_accumulate_grad_hook(lambda param: self._take(info.name, in_backward=True))
+        return after_each_gradient(param, self._take, info.name, True)
 
     def collect(self) -> list[str]:
         waiting = [name for name, (param, _, _) in self._sources.items() if param.grad is not None]
@@ -173,14 +172,19 @@ class WholeGradients(TakenGradients):
         return reduce
 
 
-@contextmanager
-def as_trainable(param: Tensor) -> Iterator[None]:
-    """torch puts no hook on a frozen tensor, but keeps one that is there."""
+def after_each_gradient(param: Tensor, method: Callable[..., None], *arguments: object) -> RemovableHandle:
+    """The hook is weak, because the garbage collector cannot see it, and would keep the model for good."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(param: Tensor) -> None:
+        if alive := reference():
+            alive(*arguments)
+
+    # torch puts no hook on a frozen tensor, but keeps one that is there.
     was_trainable, param.requires_grad = param.requires_grad, True
-    try:
-        yield
-    finally:
-        param.requires_grad = was_trainable
+    handle = param.register_post_accumulate_grad_hook(hook)
+    param.requires_grad = was_trainable
+    return handle
 
 
 def _accumulate(sums: dict[str, Tensor], name: str, gradient: Tensor) -> None:

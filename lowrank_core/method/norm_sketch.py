@@ -1,6 +1,6 @@
 """The norm of the averaged gradient, estimated without averaging the gradient.
 
-A count sketch adds every element, with a random sign, into one of a few thousand buckets. It is linear, so sketches can
+A count sketch adds every element, with a random sign, into one of thousands of buckets. It is linear, so sketches can
 be averaged, and its norm is the gradient's to within a relative standard deviation of about 1/sqrt(2 * buckets).
 """
 
@@ -22,7 +22,9 @@ def bucket_count(numel: int) -> int:
     """Of a sketch of `numel` elements."""
     if numel < 500_000:
         return 512
-    return 1024 if numel < 4_000_000 else 4096
+    if numel < 5_000_000:
+        return 1024 if numel < 4_000_000 else 4096
+    return 8192 if numel < 50_000_000 else 32768
 
 
 def folds_of(numel: int) -> int:

@@ -1,5 +1,6 @@
 """Each matrix's rank and refresh rate, and the bytes that they cost. Pure arithmetic on shapes, fixed at the start."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,10 @@ TIGHT_BITS_PER_PARAMETER = 0.45
 REFRESH_EVERY, EMBEDDING_REFRESH_EVERY, MUON_REFRESH_EVERY = 3, 2, 2
 DENSE_BITS, NORM_BITS = 16, 8
 """The fewest for each number of a dense gradient, and of the norm's sketch."""
+FREE_RANK, FREE_SIDE = 128, 1024
+"""Without a stated budget, the cap on the rank of a matrix whose shorter side is at most this long."""
+GROWTH, EMBEDDING_GROWTH = 1 / 8, 1 / 2
+"""Of the cap, with each further row. Most of what a wide model loses to the cap, it loses in embeddings and head."""
 MARGIN = 0.99
 """The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
 OVERSAMPLING = 5
@@ -113,21 +118,27 @@ class Plan:
         return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
 
 
-def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size: int, guarded: bool = True) -> Plan:
+def make_plan(
+    parameters: Sequence[Parameter], settings: Settings, element_size: int, as_version_1: bool = False
+) -> Plan:
     """`element_size` is the bytes that dense training would send for each number of a gradient.
 
-    With `guarded`, a matrix stays dense if that takes fewer bytes, unless 'compress' names it.
+    A matrix stays dense if that takes fewer bytes, unless 'compress' names it. In runs that were saved in version 1,
+    any such pattern switched that off for all matrices, embeddings had the cap of the rest, and the norm's sketch was
+    smaller.
     """
+    guarded, embedding_growth = (not settings.compress, GROWTH) if as_version_1 else (True, EMBEDDING_GROWTH)
     budget, bits = _budget(settings, element_size), _wire_bits(settings, element_size)
     candidates, muon = select_matrices(parameters, settings), select_for_muon(parameters, settings)
 
     def plan_at(bits_per_parameter: float) -> Plan:
         ranks = {}
         for p, is_forced in candidates.items():
-            matrix = _plan_matrix(p, p.name in muon, settings, bits, p.numel * bits_per_parameter / 8)
+            growth = embedding_growth if p.embedding else GROWTH
+            matrix = _plan_matrix(p, p.name in muon, settings, bits, p.numel * bits_per_parameter / 8, growth)
             if matrix.average_bytes < wire_bytes(p.numel, max(bits, DENSE_BITS)) or is_forced or not guarded:
                 ranks[p.name] = matrix.rank
-        return plan_with_ranks(parameters, settings, element_size, ranks)
+        return plan_with_ranks(parameters, settings, element_size, ranks, 4096 if as_version_1 else math.inf)
 
     allowance = MARGIN * sum(p.numel for p in parameters) * budget / 8
     smallest = plan_at(0)
@@ -145,13 +156,17 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
     return plan_at(low)
 
 
-def version_1_ranks(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> dict[str, int]:
-    """Of a run that release 0.1.0 began. Any 'compress' pattern switched off its guard."""
-    return make_plan(parameters, settings, element_size, guarded=not settings.compress).ranks
+def rank_cap(side: int, growth: float) -> int:
+    """It keeps the bases small beside the moments that they replace."""
+    return min(side, FREE_RANK + int(growth * max(0, side - FREE_SIDE)))
 
 
 def plan_with_ranks(
-    parameters: Sequence[Parameter], settings: Settings, element_size: int, ranks: Mapping[str, int]
+    parameters: Sequence[Parameter],
+    settings: Settings,
+    element_size: int,
+    ranks: Mapping[str, int],
+    most_buckets: float = math.inf,
 ) -> Plan:
     """A parameter with no rank, or rank 0, stays dense."""
     bits, muon = _wire_bits(settings, element_size), select_for_muon(parameters, settings)
@@ -160,7 +175,8 @@ def plan_with_ranks(
     matrices = {p.name: _at_rank(p, p.name in muon, settings, bits, ranks[p.name]) for p in compressed}
     fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
     if matrices:
-        fixed += wire_bytes(bucket_count(sum(p.numel for p in compressed)), norm_bits)
+        buckets = min(bucket_count(sum(p.numel for p in compressed)), most_buckets)
+        fixed += wire_bytes(int(buckets), norm_bits)
     return Plan(matrices, bits, dense_bits, norm_bits, fixed, sum(p.numel for p in parameters) * element_size, muon)
 
 
@@ -173,12 +189,13 @@ def _wire_bits(settings: Settings, element_size: int) -> int:
     return settings.wire_bits or (2 if _budget(settings, element_size) < TIGHT_BITS_PER_PARAMETER else 4)
 
 
-def _plan_matrix(parameter: Parameter, muon: bool, settings: Settings, bits: int, allowance: float) -> MatrixPlan:
+def _plan_matrix(
+    parameter: Parameter, muon: bool, settings: Settings, bits: int, allowance: float, growth: float
+) -> MatrixPlan:
     at, side = partial(_at_rank, parameter, muon, settings, bits), min(parameter.matrix_shape)
     if rank := (parameter.embedding and settings.embedding_rank) or settings.rank:
         return at(min(rank, side))
-    # Without a stated budget the rank is capped, so that bases stay small beside the moments that they replace.
-    low, high = 1, side if settings.compression else min(side, max(128, side // 8))
+    low, high = 1, side if settings.compression else rank_cap(side, growth)
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if at(middle).average_bytes <= allowance else (low, middle - 1)

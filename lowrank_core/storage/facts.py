@@ -6,7 +6,7 @@ from typing import Any
 from lowrank_core.binding import Binding, Places
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
-from lowrank_core.planning.budget import make_plan, version_1_ranks
+from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.parcels import natural_order
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.planning.selection import Parameter
@@ -75,7 +75,7 @@ def _check_ranks(engine: Engine, trained: Sequence[Parameter], saved: dict[str, 
     """The settings must give the saved ranks, now or as version 1 read them."""
     arguments = trained, engine.settings, engine.layout.gradient_dtype.itemsize
     compressed, now = {name: rank for name, rank in saved.items() if rank}, make_plan(*arguments).ranks
-    if compressed == now or compressed == version_1_ranks(*arguments):
+    if compressed == now or compressed == make_plan(*arguments, as_version_1=True).ranks:
         return
     name = min(name for name in saved if saved[name] != now.get(name, 0))
     raise LowRankError(

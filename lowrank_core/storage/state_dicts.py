@@ -70,7 +70,9 @@ def build(groups: Groups, saved: Pieces) -> dict[str, Any]:
 
 
 def find_pieces(state_dict: Mapping[str, Any]) -> Pieces:
-    return next((holder[KEY] for holder in _holders(state_dict) if holder.get(KEY) and NONE_YET not in holder[KEY]), {})
+    """An AdamW that has loaded ours carries the pieces along. Once it has stepped, they are out of date."""
+    current = [holder.get(KEY) for holder in _holders(state_dict) if not holder.get("step")]
+    return next((saved for saved in current if saved and NONE_YET not in saved), {})
 
 
 def is_another_optimizers(state_dict: Mapping[str, Any]) -> bool:
@@ -146,7 +148,7 @@ def unpack(saved: Pieces) -> list[Piece]:
 
 
 def _unpack(packed: Mapping[str, Any]) -> Piece:
-    piece = json.loads(packed[INDEX][:].cpu().numpy().tobytes())
+    piece = json.loads(packed[INDEX][:].to("cpu", torch.uint8).numpy().tobytes())
     piece["tensors"] = defaultdict(dict)
     for number, (name, field, start) in enumerate(piece.pop("places", [])):
         piece["tensors"][name][field] = {"start": start, "values": packed[str(number)]}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
+from lowrank_core.patches import Patches
 from lowrank_tools.training.backends import has_deepspeed
 
 from .arguments import add_settings
@@ -22,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.script.is_file():
         raise LowRankError(f"The script {args.script} does not exist. Name a Python file.")
-    fsdp_lowrank.enable(**dict(args.set))
-    if has_deepspeed():
-        from ds_lowrank.engine import LowRankEngine
-
-        LowRankEngine.imposed = dict(args.set)
     from_launcher = [] if args.local_rank is None else [f"--local_rank={args.local_rank}"]
     sys.argv = [str(args.script), *from_launcher, *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))
-    runpy.run_path(str(args.script), run_name="__main__")
+    with fsdp_lowrank.enable(**dict(args.set)), Patches() as patches:
+        if has_deepspeed():
+            from ds_lowrank.engine import LowRankEngine
+
+            patches.replace(LowRankEngine, "imposed", dict(args.set))
+        runpy.run_path(str(args.script), run_name="__main__")

@@ -325,7 +325,7 @@ def small_run_with_a_pattern():
 
 
 def test_a_pattern_spares_other_matrices_but_an_older_run_keeps_what_it_compressed(tmp_path):
-    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, guarded=False)):
+    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, as_version_1=True)):
         older, older_step = small_run_with_a_pattern()
     older_step()
     with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):

@@ -40,7 +40,7 @@ def train_and_resume(name, folder):
             )
             trainer.train(resume)
             trainer.save_model(folder / "model")
-            assert bare(trainer).stats.steps == 6 and bare(trainer)._engine.matrices
+            assert bare(trainer).stats.steps == 6 and bare(trainer).engine.matrices
             assert isinstance(trainer.model_wrapped, WRAPPERS[name])
             assert hasattr(trainer.model.lm_head.weight, "ds_tensor") == (name == "zero3")
             logs.append(

@@ -1,5 +1,7 @@
 import copy
 import functools
+from contextlib import nullcontext
+from fractions import Fraction
 from itertools import pairwise
 from unittest import mock
 
@@ -9,10 +11,12 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero import unwrap_model_for_generation
 
 import ds_lowrank
 from ds_lowrank._deepspeed import avoid_compiling
-from lowrank_tools.training.audit import TOLERANCE, distance_from_reference
+from ds_lowrank.engine import LowRankEngine
+from lowrank_tools.training.audit import TOLERANCE, distance_from_reference, replicas_agree
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
 from tests.layouts import cases, identical, probe, train
@@ -183,6 +187,62 @@ def there_and_back(folder):
 
 def test_starts_from_adamws_checkpoint_and_leaves_weights_for_it(ranks, tmp_path):
     ranks(2).run(there_and_back, tmp_path)
+
+
+def resumed_from_stock(backend, folder):
+    scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 9}}}
+    dense = prepare(Probe(), Setup(backend, dense=True, config=scheduler))
+    train(dense, range(2))
+    dense.model.save_checkpoint(folder, client_state={"epoch": 7})
+    with mock.patch.object(LowRankEngine, "imposed", {}):
+        ours = prepare(Probe(seed=1), Setup("zero3", {"node_size": 2}, config=scheduler))
+    with nullcontext() if dist.get_rank() else pytest.warns(UserWarning, match="fresh optimizer"):
+        _, client_state = ours.model.load_checkpoint(folder)
+    assert identical(ours.weights(), dense.weights()) and ours.model.get_lr() == dense.model.get_lr()
+    return client_state["epoch"], ours.model.global_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["zero1", "zero3"])
+def test_under_lowrank_run_adamws_checkpoint_gives_its_weights_and_its_place(ranks, tmp_path, backend):
+    assert set(ranks(4).run(resumed_from_stock, backend, tmp_path)) == {(7, 2)}
+
+
+def edited_and_sampled(modifier_rank):
+    trainee = probe("zero3", 2)
+    train(trainee, [0])
+    weight = trainee.model.module.blocks[0].up.weight
+    with deepspeed.zero.GatheredParameters(weight, modifier_rank=modifier_rank):
+        weight.data.fill_(dist.get_rank() + 1)
+    with unwrap_model_for_generation(trainee.model), torch.no_grad():
+        assert trainee.model.module(batch(0, 2)).isfinite()
+        values = weight.unique().tolist()
+    train(trainee, [1])
+    assert replicas_agree(trainee.optimizer.engine)
+    return values
+
+
+@pytest.mark.parametrize("modifier_rank", [0, 3])
+def test_an_edit_of_gathered_weights_reaches_every_node_and_generation_can_unwrap(ranks, modifier_rank):
+    assert ranks(4).run(edited_and_sampled, modifier_rank) == [[modifier_rank + 1]] * 4
+
+
+def beyond_what_it_keeps(backend, folder):
+    trainee = probe(backend)
+    weight = trainee.model.module.head.weight
+    with pytest.raises(ds_lowrank.LowRankError, match="offload_optimizer"):
+        trainee.model.offload_states()
+    with pytest.raises(ds_lowrank.LowRankError, match="GatheredParameters"):
+        deepspeed.utils.safe_set_full_fp32_param(weight, torch.zeros(101, 35))
+    with pytest.raises(ds_lowrank.LowRankError, match="no dense gradient") if backend == "zero3" else nullcontext():
+        assert deepspeed.utils.safe_get_full_grad(weight) is None
+    with pytest.warns(UserWarning, match="fractions.Fraction, which lowrank does not unpickle"):
+        trainee.model.save_checkpoint(folder, client_state={"share": Fraction(1, 3)})
+
+
+@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+def test_the_rest_of_deepspeeds_interface_answers_by_name(ranks, tmp_path, backend):
+    ranks(2).run(beyond_what_it_keeps, backend, tmp_path)
 
 
 def built_under_zero_init(node_size):

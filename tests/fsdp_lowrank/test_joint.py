@@ -159,6 +159,13 @@ def test_an_optimizer_that_leaves_out_a_step_is_refused():
         loop(model, optimizers[:1], range(2))
 
 
+def test_a_backward_pass_between_their_steps_is_refused():
+    with fsdp_lowrank.enable(), pytest.raises(LowRankError, match="between the steps of two optimizers"):
+        model = llama()
+        for optimizer in stock_optimizers(model):
+            loop(model, [optimizer], range(1))
+
+
 def test_a_parameter_in_both_is_refused():
     with fsdp_lowrank.enable(), pytest.raises(LowRankError, match="Two optimizers hold the same parameter"):
         model = llama()

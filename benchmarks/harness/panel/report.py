@@ -70,9 +70,13 @@ def widths(results: Ledger) -> None:
     rows = []
     for width, start in WIDTHS.items():
         adamw = tuned_adamw(results, start)
-        adam, muon = (compare(results, run, adamw) for run in studies.at_the_rank_of_7b(results, adamw))
-        row = {"Width": width, "Rank": round(width * studies.RANK_FRACTION), "Bits": f"{adam.bits:.2f}"}
-        rows.append(row | {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "Default rule": adam, "Muon's rule": muon})
+        ranks = studies.ranks_as_of_7b(width)
+        runs = studies.both_rules(results, adamw, json.dumps(ranks))
+        runs.append(replace(runs[0], settings=json.dumps({"rank": ranks["rank"]})))
+        adam, muon, even = (compare(results, run, adamw, studies.SEEDS) for run in runs)
+        row = {"Width": width, "Ranks": "{rank}, {embedding_rank}".format(**ranks), "Bits": f"{adam.bits:.2f}"}
+        row |= {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "Default rule": adam, "Muon's rule": muon}
+        rows.append(row | {"Default rule, embeddings at an eighth": even})
     publish("quality: widths", markdown(rows))
 
 

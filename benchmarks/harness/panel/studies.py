@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks.harness.ledger import Ledger
+from lowrank_core.planning.budget import EMBEDDING_GROWTH, GROWTH, rank_cap
 
 from .contestant import Run
 from .workload import Workload
@@ -18,8 +19,7 @@ MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
 OUTER_RATES = (0.4, 0.6, 0.8, 1.0)
 SHORTER = 0.7
 """AdamW also trains for this share of the steps, which tells what a difference in loss is worth in tokens."""
-RANK_FRACTION = 1 / 8
-"""Of the width: what a 7B model gets by default."""
+WIDTH_OF_7B = 4096
 
 
 def _start(workload: Workload, lr: float, embedding_lr: float) -> Run:
@@ -130,8 +130,10 @@ def both_rules(results: Ledger, adamw: Run, settings: str = "{}") -> list[Run]:
     return [adam, search(results, muon, ["lr"], MUON_TRIALS)]
 
 
-def at_the_rank_of_7b(results: Ledger, adamw: Run) -> list[Run]:
-    return both_rules(results, adamw, json.dumps({"rank": round(RANK_FRACTION * adamw.workload.width)}))
+def ranks_as_of_7b(width: int) -> dict[str, int]:
+    """The same fractions of the width as a 7B model gets by default."""
+    growths = {"rank": GROWTH, "embedding_rank": EMBEDDING_GROWTH}
+    return {key: width * rank_cap(WIDTH_OF_7B, growth) // WIDTH_OF_7B for key, growth in growths.items()}
 
 
 def tuned_entries(results: Ledger, adamw: Run, names: Sequence[str] = tuple(ENTRIES)) -> Iterator[tuple[str, Run]]:

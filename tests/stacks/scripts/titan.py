@@ -1,0 +1,63 @@
+"""torchtitan's own trainer, on a small Llama. `variant` is its degrees, REPLICATExSHARDxTP, and then more flags."""
+
+import json
+import sys
+import types
+from unittest import mock
+
+import common
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+
+# It knows only accelerators, and its kernels for experts need Triton.
+cpu = mock.Mock(wraps=torch.cpu, **dict.fromkeys(("reset_peak_memory_stats", "empty_cache"), lambda: None))
+cpu.get_device_name, cpu.memory_stats = lambda device: "CPU", lambda device: {}
+cpu.get_device_properties = lambda device: types.SimpleNamespace(total_memory=1)
+sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
+with mock.patch.multiple(torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda kind: cpu):
+    from torchtitan import train
+    from torchtitan.config import ConfigManager
+    from torchtitan.models import llama3
+    from torchtitan.tools import utils
+
+args = common.arguments()
+degrees, *more_flags = args.variant.split()
+replicate, shard, tp = degrees.split("x")
+llama3.llama3_args["small"] = llama3.TransformerModelArgs(dim=128, n_layers=2, n_heads=4, vocab_size=264)
+assets = args.folder.parent / "assets"
+if dist.get_rank() == 0 and not assets.exists():
+    common.tokenizer().save_pretrained(assets / "tokenizer")
+    (assets / "data").mkdir()
+    rows = [json.dumps({"text": common.TEXT[start : start + 200]}) for start in range(0, len(common.TEXT), 200)]
+    (assets / "data/train.jsonl").write_text("\n".join(rows))
+dist.barrier()
+
+flags = f"""
+    --job.dump_folder {args.folder} --model.name llama3 --model.flavor small --model.hf_assets_path {assets}/tokenizer
+    --training.dataset c4_test --training.dataset_path {assets}/data --training.steps {common.STEPS}
+    --training.seq_len 32 --training.local_batch_size 4 --training.mixed_precision_param float32 --debug.seed 0
+    --optimizer.lr {common.RATE} --lr_scheduler.warmup_steps 3 --metrics.log_freq 1
+    --parallelism.data_parallel_replicate_degree {replicate} --parallelism.data_parallel_shard_degree {shard}
+    --parallelism.tensor_parallel_degree {tp} --checkpoint.enable --checkpoint.interval {common.SAVED_AT}
+    --checkpoint.keep_latest_k 0
+""".split()
+flags += more_flags
+if args.resume:
+    flags += ["--checkpoint.initial_load_path", str(args.resume / f"checkpoint/step-{common.SAVED_AT}")]
+    flags += ["--checkpoint.no_initial_load_model_only"]
+
+with (
+    mock.patch.object(dist, "init_process_group"),
+    mock.patch.object(utils, "get_peak_flops", return_value=1e12),
+    mock.patch.object(utils, "GarbageCollection"),
+    mock.patch.object(sys, "argv", sys.argv[:1]),
+    mock.patch.object(train.dist_utils, "set_pg_timeouts"),
+):
+    trainer = train.Trainer(ConfigManager().parse_args(flags))
+    for module in trainer.model_parts[0].modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)  # Gloo has no sum with a factor.
+    trainer.metrics_processor.log = lambda step, loss, most, norm, **more: common.record(args.folder, step, loss, norm)
+    trainer.train()
+    trainer.close()

@@ -1,0 +1,91 @@
+"""Other people's trainers through `lowrank run`, beside their stock runs, between two network namespaces."""
+
+import json
+import runpy
+import sys
+import warnings
+from pathlib import Path
+from statistics import fmean
+from unittest import mock
+
+import pytest
+
+from lowrank_tools.cli import main
+from tests.huggingface import fresh
+from tests.stacks.scripts.common import SAVED_AT, STEPS
+
+pytestmark = pytest.mark.stacks
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def launch(script, switched_on, *arguments):
+    command = [str(SCRIPTS / f"{script}.py"), *map(str, arguments)]
+    with (
+        fresh(),
+        mock.patch.dict("os.environ", HF_DATASETS_CACHE=str(arguments[0].parent / "cache")),
+        mock.patch.multiple(sys, argv=command, path=[str(SCRIPTS), *sys.path]),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always", UserWarning)
+        if switched_on:
+            assert main(["run", *command]) == 0
+        else:
+            runpy.run_path(command[0], run_name="__main__")
+    return [str(warning.message) for warning in caught]
+
+
+class Run:
+    def __init__(self, cluster, script, variant, folder, switched_on=True, resume=None):
+        self.folder, flags = folder, ("--resume", resume.folder) if resume else ()
+        self.warnings = " ".join(cluster.run(launch, script, switched_on, folder, variant, *flags)[0])
+        rows = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+        self.steps, self.losses, self.norms, self.sent = ([row[key] for row in rows] for key in rows[0])
+
+    @property
+    def bytes_a_step(self):
+        """Of steps 3 to 8: after the start, and before the save."""
+        return (self.sent[SAVED_AT - 2] - self.sent[1]) / (SAVED_AT - 3)
+
+
+@pytest.mark.parametrize(
+    ("script", "variant", "node_size", "resumes_exactly"),
+    [
+        ("nano", "aot_eager", 1, False),
+        ("lightning_fit", "ddp", 2, False),
+        ("lightning_fit", "zero2", 1, True),
+        ("titan", "2x1x1", 1, True),
+        ("titan", "2x2x2", 4, True),
+        *(
+            ("trl_train", f"{method}-zero{stage}", stage - 1, True)
+            for stage in (2, 3)
+            for method in ("sft", "dpo", "grpo")
+        ),
+    ],
+)
+def test_it_saves_bytes_follows_stock_and_resumes(machines, tmp_path, script, variant, node_size, resumes_exactly):
+    """Where only one rank saves, the other node's residual is lost."""
+    setting = machines(2, node_size), script, variant
+    stock, ours = Run(*setting, tmp_path / "stock", switched_on=False), Run(*setting, tmp_path / "ours")
+    saving, gap = stock.bytes_a_step / ours.bytes_a_step, fmean(ours.losses[-4:]) / fmean(stock.losses[-4:]) - 1
+    print(f"{script} {variant}: {saving:.1f}× fewer bytes, and a loss of {gap:+.1%}")
+    assert saving > 10
+    assert ours.losses[0] == pytest.approx(stock.losses[0], rel=1e-4)
+    assert fmean(ours.losses[-4:]) < ours.losses[0] and gap < 0.1
+    assert stock.norms[0] is None or ours.norms[0] == pytest.approx(stock.norms[0], rel=0.1)
+
+    resumed = Run(*setting, tmp_path / "resumed", resume=ours)
+    assert resumed.steps == list(range(SAVED_AT + 1, STEPS + 1)) and "fresh optimizer" not in resumed.warnings
+    assert resumed.losses == pytest.approx(ours.losses[SAVED_AT:], rel=1e-5 if resumes_exactly else 0.02)
+
+    switched = Run(*setting, tmp_path / "switched", resume=stock)
+    assert switched.steps == resumed.steps and "fresh optimizer" in switched.warnings
+    assert switched.losses[0] == pytest.approx(stock.losses[SAVED_AT], rel=1e-4)
+
+
+def test_torchtitan_logs_stocks_gradient_norm(machines, tmp_path):
+    """On its own debug model. With a rate of zero, both runs have the same gradient at every step."""
+    flags = "--model.flavor debugmodel --optimizer.lr 0 --training.local_batch_size 1 --checkpoint.no_enable"
+    setting = machines(2, 2), "titan", f"2x2x1 {flags}"
+    stock, ours = Run(*setting, tmp_path / "stock", switched_on=False), Run(*setting, tmp_path / "ours")
+    print(f"at most {max(abs(own / its - 1) for own, its in zip(ours.norms, stock.norms)):.1%} from stock's norm")
+    assert len(ours.norms) == STEPS and ours.norms == pytest.approx(stock.norms, rel=0.03)
