@@ -37,9 +37,9 @@ def install(engine_class: Any) -> None:
         if given.get("optimizer") is not None or config.get("optimizer"):
             engine_class.make_way_for(config, given["model"])
         if engine_class.wanted(config, given.get("optimizer")):
+            is_plain, self.__class__ = type(self) is DeepSpeedEngine, engine_class
             check_release("deepspeed", deepspeed.__version__)
-            engine_class.check(config, given.get("optimizer"), given.get("mpu"), type(self) is DeepSpeedEngine)
-            self.__class__ = engine_class
+            engine_class.check(config, given.get("optimizer"), given.get("mpu"), is_plain)
         stock(self, *args, **kwargs)
 
 
@@ -62,6 +62,11 @@ class EngineSeams(DeepSpeedEngine):
     def is_before_manual_boundary(self) -> bool:
         """Whether the script has said, with `set_gradient_accumulation_boundary`, that more micro-batches follow."""
         return self._is_gradient_accumulation_boundary is not None and not self._is_gradient_accumulation_boundary
+
+    def __del__(self) -> None:
+        """In older releases, destroying an engine whose setup was refused would fail, after the error that matters."""
+        if "checkpoint_engine" in vars(self):
+            super().__del__()
 
     def _is_supported_optimizer(self, optimizer_name: str) -> bool:
         return True

@@ -92,7 +92,7 @@ def load(
             return str(folder), {}
         _resume_counting(engine, {name: stock[name] for name in _COUNTERS}, stock, load_lr_scheduler_states)
         if load_lr_scheduler_states and engine.lr_scheduler:
-            stock_checkpoint.apply_schedule(engine.lr_scheduler, engine.optimizer.param_groups)
+            stock_checkpoint.apply_schedule(engine.lr_scheduler)
         return str(folder), {key: value for key, value in stock.items() if key not in ("module", "optimizer")}
 
     record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)

@@ -13,7 +13,7 @@ from lowrank_core.planning.selection import clean_name
 from lowrank_core.storage.checkpoint import write_weights
 from lowrank_core.storage.folders import SUFFIX, read_file
 from lowrank_core.storage.pieces import abandon_any_step
-from lowrank_core.storage.state_dicts import NOT_LOWRANKS, warn_of_fresh_state
+from lowrank_core.storage.state_dicts import NOT_LOWRANKS, take_rates_from, warn_of_fresh_state
 
 from . import _deepspeed
 
@@ -58,12 +58,11 @@ def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too
         warn_of_fresh_state(NOT_LOWRANKS)
 
 
-def apply_schedule(scheduler: Any, groups: list[dict[str, Any]]) -> None:
-    """The rate that a loaded scheduler has reached was in the other optimizer's groups."""
-    if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's own do not save it.
+def apply_schedule(scheduler: Any) -> None:
+    if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's own do not save their rates.
         scheduler.step(scheduler.last_batch_iteration)
-    for group, rate in zip(groups, scheduler.get_last_lr()):
-        group["lr"] = rate
+    else:
+        take_rates_from(scheduler)
 
 
 def _read_stage_3(folder: Path) -> dict[str, Any]:

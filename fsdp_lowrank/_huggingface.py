@@ -18,7 +18,7 @@ from lowrank_core.patches import LIBRARY_PATCHES
 from lowrank_core.stats import innermost
 from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
 from lowrank_core.storage.folders import read_file
-from lowrank_core.storage.state_dicts import NOT_LOWRANKS, warn_of_fresh_state
+from lowrank_core.storage.state_dicts import NOT_LOWRANKS, take_rates_from, warn_of_fresh_state
 
 Clip = Callable[[list[Tensor], float, float], Tensor | None]
 
@@ -45,6 +45,13 @@ def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
         restore(folder, innermost(optimizer), optimizer_too=True, strict=False)
     else:
         warn_of_fresh_state(NOT_LOWRANKS)
+
+
+def _catch_up(schedulers: list[Any]) -> None:
+    for scheduler in (getattr(each, "scheduler", each) for each in schedulers):  # Inside Accelerate's wrapper.
+        optimizer = getattr(scheduler, "optimizer", None)
+        if _ours(optimizer) and not innermost(optimizer).stats.steps and hasattr(scheduler, "_last_lr"):
+            take_rates_from(scheduler)
 
 
 _around = LIBRARY_PATCHES.around
@@ -92,7 +99,12 @@ def _redirect_accelerate(module: Any, clip: Clip) -> None:
         return result
 
     _around(module, "save_accelerator_state")(functools.partial(files, _save))
-    _around(module, "load_accelerator_state")(functools.partial(files, _load))
+
+    @_around(module, "load_accelerator_state")
+    def load(stock: Any, folder: str, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any) -> Any:
+        result = files(_load, stock, folder, models, optimizers, schedulers, *args, **kwargs)
+        _catch_up(schedulers)
+        return result
 
     @_around(module.Accelerator, "clip_grad_norm_")
     def clip_grad_norm_(stock: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
@@ -122,9 +134,10 @@ def _redirect_trainer(module: Any) -> None:
     @_around(module.Trainer, "_load_optimizer_and_scheduler")
     def load(stock: Any, trainer: Any, checkpoint: str | None) -> None:
         if checkpoint is None or not unsharded(trainer):
-            return stock(trainer, checkpoint)
-        _load(trainer.optimizer, checkpoint)
-        if (path := Path(checkpoint, module.SCHEDULER_NAME)).exists():
-            trainer.lr_scheduler.load_state_dict(read_file(path))
-            for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr()):
-                group["lr"] = rate
+            stock(trainer, checkpoint)
+        else:
+            _load(trainer.optimizer, checkpoint)
+            if (path := Path(checkpoint, module.SCHEDULER_NAME)).exists():
+                trainer.lr_scheduler.load_state_dict(read_file(path))
+        if checkpoint is not None:
+            _catch_up([trainer.lr_scheduler])

@@ -1,6 +1,7 @@
 """The one way in which lowrank changes other people's objects, and changes them back."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -80,18 +81,21 @@ class SharedPatches(Patches):
     def __init__(self) -> None:
         super().__init__()
         self._holders = 0
+        self._lock = threading.RLock()  # A holder may be collected on any thread.
 
     def hold(self, holder: object) -> Callable[[], object]:
         """Returns the function with which `holder` lets go. Calling that again does nothing."""
-        self._holders += 1
+        with self._lock:
+            self._holders += 1
         let_go = weakref.finalize(holder, self._release)
         let_go.atexit = False
         return let_go
 
     def _release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            self.close()
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self.close()
 
 
 LIBRARY_PATCHES = SharedPatches()

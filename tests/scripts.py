@@ -94,7 +94,10 @@ class Script:
             import deepspeed
 
             self.model.empty_partition_cache()
-            with deepspeed.zero.GatheredParameters(self.module.parameters()):
-                return {name: param.detach().clone() for name, param in self.module.named_parameters()}
+            weights = {}
+            for name, param in self.module.named_parameters():
+                with deepspeed.zero.GatheredParameters(param):  # Of several, DeepSpeed 0.18 waits only for the last.
+                    weights[name] = param.detach().clone()
+            return weights
         whole = {name: getattr(p, "full_tensor", p.detach)() for name, p in self.module.named_parameters()}
         return {name: weight.detach().clone() for name, weight in whole.items()}

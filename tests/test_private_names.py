@@ -30,6 +30,10 @@ def takes(*names):
     return lambda function: tuple(inspect.signature(function).parameters)[: len(names)] == names
 
 
+def mentions(*names):
+    return lambda function: all(name in inspect.getsource(function) for name in names)
+
+
 def instance(*kinds):
     return lambda value: isinstance(value, kinds)
 
@@ -41,17 +45,30 @@ NAMES = {
         "torch": {"_foreach_copy_": callable},
         "world": {"_get_backend": callable},
         "gloo": {"options._timeout": instance(timedelta)},
-        "module": {"_non_persistent_buffers_set": instance(set)},
+        "module": {"_non_persistent_buffers_set": instance(set), "_forward_pre_hooks": instance(dict)},
+        "hook": {"id": INT},
+        "fsdp1 parameter": {"_fsdp_flattened": BOOL},
     },
     "fsdp_lowrank/_torch.py": {
         "DDP": {
-            "_get_active_ddp_module": takes(),
+            "_get_ddp_logging_data": takes("self"),
+            "_remove_autograd_hooks": takes("self"),
+            "_build_params_for_reducer": takes("self"),
+            "_build_debug_param_to_name_mapping": takes("self", "parameters"),
+            "_ddp_init_helper": takes(
+                "self", "parameters", "expect_sparse_gradient", "param_to_name_mapping", "static_graph"
+            ),
+            "_set_static_graph": takes("self"),
             "_pre_forward": takes("self", "inputs"),
             "_post_forward": takes("self", "output"),
         },
+        "fused optimizer": {"_step_supports_amp_scaling": BOOL, "_optimizer_step_post_hooks": instance(dict)},
+        "state_dict_loader": {"_load_state_dict": takes("state_dict", "storage_reader")},
+        "fsdp2 chunk": {"offsets": SEQUENCE, "sizes": SEQUENCE},
         "scheduled optimizer": {"step._wrapped_by_lr_sched": BOOL, "_opt_called": BOOL},
         "clip_grad": {
             "clip_grad_norm_.__wrapped__": takes("parameters", "max_norm", "norm_type"),
+            "clip_grad_value_.__wrapped__": takes("parameters"),
             "_clip_grads_with_norm_.__wrapped__": takes("parameters", "max_norm", "total_norm"),
         },
         "GradScaler": {"_unscale_grads_": takes("self", "optimizer", "inv_scale", "found_inf")},
@@ -63,13 +80,15 @@ NAMES = {
             "mp_policy.param_dtype": DTYPE,
             "mp_policy.reduce_dtype": instance(torch.dtype, NONE),
             "mesh_info.replicate_process_group": lambda group: group.size() == 1,
+            "mesh_info.mesh": lambda mesh: mesh.shape == (2, 2),
+            "gradient_divide_factor": instance(NONE),
             "fsdp_params": SEQUENCE,
             "reduce_grads": BOOL,
             "unshard": callable,
             "post_backward": callable,
             "_all_gather_result.all_gather_output": TENSOR,
         },
-        "fsdp2 parameter": {"sharded_param._local_tensor": TENSOR},
+        "fsdp2 parameter": {"sharded_param._local_tensor": TENSOR, "sharded_param.__create_chunk_list__": takes()},
         "fsdp1": {
             "process_group": GROUP,
             "_inter_node_pg": GROUP,
@@ -98,10 +117,11 @@ NAMES = {
             "save_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "output_dir"),
             "load_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "input_dir"),
             "save_accelerator_state": takes("output_dir", "model_states", "optimizers"),
-            "load_accelerator_state": takes("input_dir", "models", "optimizers"),
+            "load_accelerator_state": takes("input_dir", "models", "optimizers", "schedulers"),
             "Accelerator.clip_grad_norm_": takes("self", "parameters", "max_norm", "norm_type"),
         },
         "accelerator": {"_optimizers": SEQUENCE, "distributed_type": instance(str), "unscale_gradients": callable},
+        "accelerated scheduler": {"scheduler._last_lr": SEQUENCE},
         "accelerated optimizer": {"scaler": instance(NONE), "optimizer": instance(torch.optim.Optimizer)},
         "transformers.trainer": {
             "SCHEDULER_NAME": instance(str),
@@ -109,7 +129,6 @@ NAMES = {
             "load_fsdp_optimizer": callable,
             "Trainer._save_optimizer_and_scheduler": takes("self", "output_dir"),
             "Trainer._load_optimizer_and_scheduler": takes("self", "checkpoint"),
-            "Trainer.log": takes("self", "logs"),
         },
         "trainer": {
             **dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled", "args.should_save"], BOOL),
@@ -118,17 +137,20 @@ NAMES = {
     },
     "ds_lowrank/_huggingface.py": {
         "accelerate.accelerator": {"map_pytorch_optim_to_deepspeed": takes("optimizer")},
-        "transformers.trainer": {"Trainer.log": takes("self", "logs")},
-        "trainer": {"optimizer": instance(NONE)},
     },
     "ds_lowrank/_deepspeed.py": {
         "deepspeed": {
             "ops.__compatible_ops__": lambda ops: "deepspeed_shm_comm" in ops,
+            "zero.GatheredParameters.__init__": takes("self", "params", "modifier_rank"),
+            "zero.GatheredParameters.__exit__": callable,
+            "utils.safe_set_full_fp32_param": mentions("_z3_optimizer", "_hp_mapping", "set_full_hp_param"),
+            "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint": mentions("tag", "lazy_mode"),
             "zero.Init": takes("module", "data_parallel_group"),
             "runtime.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE": bool,
         },
         "DeepSpeedEngine": {
             "_is_supported_optimizer": takes("self", "optimizer_name"),
+            "__del__": takes("self"),
             "_broadcast_model": takes("self"),
             "_configure_optimizer": takes("self", "client_optimizer", "model_parameters"),
             "_take_model_step": takes("self", "lr_kwargs"),
@@ -157,7 +179,10 @@ NAMES = {
             "_global_grad_norm": lambda norm: norm > 0,
             "_is_gradient_accumulation_boundary": lambda boundary: boundary is False,
         },
-        "zero3 coordinator": {"_DeepSpeedZeRoOffload__allgather_stream": instance(NONE)},
+        "zero3 coordinator": {
+            "_DeepSpeedZeRoOffload__allgather_stream": instance(NONE),
+            "release_backward_leftovers": takes(),
+        },
         "zero3 parameter": {
             **dict.fromkeys(["ds_id", "ds_numel"], INT),
             **dict.fromkeys(["all_gather", "all_gather_coalesced", "convert_to_zero_parameters"], callable),
@@ -172,6 +197,7 @@ NAMES = {
 
 
 def torch_objects():
+    from torch.distributed.checkpoint import state_dict_loader
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
     fsdp2, fsdp1 = probe("fsdp2", 2, dtype="bf16"), probe("fsdp1", 2)
@@ -187,6 +213,11 @@ def torch_objects():
         "world": dist.group.WORLD,
         "gloo": dist.group.WORLD._get_backend(torch.device("cpu")),
         "module": nn.Linear(1, 1),
+        "hook": nn.Linear(1, 1).register_forward_pre_hook(print),
+        "fsdp1 parameter": flat._params[0],
+        "fused optimizer": torch.optim.AdamW(nn.Linear(1, 1).parameters(), fused=True),
+        "state_dict_loader": state_dict_loader,
+        "fsdp2 chunk": state._fsdp_param_group.fsdp_params[0].sharded_param.__create_chunk_list__()[0],
         "DDP": nn.parallel.DistributedDataParallel,
         "scheduled optimizer": scheduled,
         "clip_grad": nn.utils.clip_grad,
@@ -213,6 +244,7 @@ def huggingface_objects(folder):
     with fresh():
         trainer = make_trainer(None, folder)
         optimizer = trainer.accelerator.prepare(torch.optim.SGD(trainer.model.parameters()))
+        scheduler = trainer.accelerator.prepare(torch.optim.lr_scheduler.ConstantLR(optimizer))
         accelerator = types.SimpleNamespace(
             **{
                 name: getattr(trainer.accelerator, name)
@@ -226,6 +258,7 @@ def huggingface_objects(folder):
         "accelerate.accelerator": accelerate.accelerator,
         "accelerator": accelerator,
         "accelerated optimizer": optimizer,
+        "accelerated scheduler": scheduler,
         "transformers.trainer": transformers.trainer,
         "trainer": trainer,
     }
@@ -281,7 +314,10 @@ PYTHON = (dict, str, types, types.FunctionType, types.CellType, inspect, inspect
 OURS = {
     *("_module", "between_nodes", "flat", "sharded", "stats", "trained", "wanted", "check", "set_up_optimizer"),
     *("before_step", "after_step", *dir(Patches), *dir(Stats())),
+    *("make_way_for", "lowrank_edit", "_method", "length"),
 }
+OF_OLDER_DEEPSPEED = {"compression_scheduler", "_configure_compression_scheduler"}
+"""tests/stacks/test_oldest_deepspeed.py runs these."""
 
 
 @pytest.mark.parametrize("module", NAMES)
@@ -289,7 +325,9 @@ def test_no_name_goes_unwatched(module):
     watched = {name for paths in NAMES[module].values() for path in paths for name in path.split(".")}
     harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
-    assert borrowed_names(ROOT / module) - watched - harmless - OURS == set()
+    harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
+    harmless |= {"serialization", "safe_globals", "rank"}
+    assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 
 
 def test_every_private_module_is_watched():

@@ -98,6 +98,12 @@ def load_groups(groups: Groups, saved: Groups) -> None:
         group.update({key: value for key, value in its_saved.items() if key not in ("params", "param_names", KEY)})
 
 
+def take_rates_from(scheduler: Any) -> None:
+    """After a load with a fresh optimizer: the rates that the run had reached were in the other optimizer's groups."""
+    for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr()):
+        group["lr"] = rate
+
+
 def warn_of_fresh_state(cause: str) -> None:
     if world_rank() == 0:
         warnings.warn(f"{cause} Training goes on from the checkpoint's weights, with a fresh optimizer.", stacklevel=1)

@@ -1,6 +1,7 @@
 """Trainer and Accelerate, with each way of distributing."""
 
 import json
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
@@ -62,6 +63,32 @@ def test_trainer_trains_logs_clips_saves_and_resumes(ranks, tmp_path, name):
         tokens = torch.stack([row["input_ids"] for row in DATA[:8]])
         saved = AutoModelForCausalLM.from_pretrained(tmp_path / "model")(tokens, labels=tokens).loss
     assert float(saved) == pytest.approx(final, rel=1e-4)
+
+
+def resumed_from_another(name, folder, save_only_model):
+    """The first run is stock's, and the third goes on with the second's model."""
+    options = {"save_steps": 3, "save_only_model": save_only_model}
+    with fresh():
+        stock = make_trainer(llama(), folder / "stock", **options)
+        stock.train()
+    dist.barrier()
+    with route(name) as switched_on, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = make_trainer(llama(), folder / "ours", **switched_on)
+        resumed.train(str(folder / "stock/checkpoint-3"))
+        again = make_trainer(resumed.model, folder / "again", **switched_on)
+        again.train()
+    lines = [[line for line in each.state.log_history if "loss" in line] for each in (stock, resumed, again)]
+    return lines, [bare(each).stats.steps for each in (resumed, again)], [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_trainer_goes_on_from_adamws_checkpoint_and_then_with_a_second_phase(ranks, tmp_path, save_only_model):
+    (stock, resumed, again), steps, said = ranks(2).run(resumed_from_another, "ddp", tmp_path, save_only_model)[0]
+    assert steps == [3, 6] and any("fresh optimizer" in message for message in said)
+    assert resumed[3]["loss"] == pytest.approx(stock[3]["loss"])
+    assert all(line["loss"] < stock[5]["loss"] and line["grad_norm"] > 0 for line in again[3:])
+    assert save_only_model or resumed[3]["learning_rate"] == stock[3]["learning_rate"]
 
 
 _trainers = []
