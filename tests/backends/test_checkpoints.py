@@ -311,6 +311,20 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
             torch.testing.assert_close(tensors, saved["tensors"], rtol=0, atol=1e-3 * ("distributed" in route))
 
 
+def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
+    def begin():
+        return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088))
+
+    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, as_version_1=True)):
+        older = begin()
+    with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):
+        fsdp_lowrank.save_checkpoint(tmp_path, older)
+    optimizer = begin()
+    assert optimizer.engine.plan.ranks == {"weight": 128 + 64 // 2}
+    fsdp_lowrank.load_checkpoint(tmp_path, optimizer)
+    assert optimizer.engine.plan.ranks == {"weight": 1088 // 8}
+
+
 def small_run_with_a_pattern():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8))

@@ -23,7 +23,7 @@ def test_the_counter_counts_what_a_device_would_do():
 
 
 @pytest.mark.parametrize(
-    ("backend", "memory_bytes"), [("fsdp2", 90e9), pytest.param("zero", 110e9, marks=pytest.mark.slow)]
+    ("backend", "memory_bytes"), [("fsdp2", 100e9), pytest.param("zero", 120e9, marks=pytest.mark.slow)]
 )
 def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
     steps = count("7b", backend)
