@@ -191,8 +191,9 @@ def allowing_own_classes() -> AbstractContextManager[None]:
 
 
 def stock_stage_3_weights(folder: Path) -> dict[str, Any]:
-    """Each is put together when `contiguous` is called. DeepSpeed's reader would unpickle anything but for the flag."""
-    with allowing_own_classes(), mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+    """Each is put together when `contiguous` is called. DeepSpeed's reader unpickles anything without the flags."""
+    flags = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    with allowing_own_classes(), mock.patch.dict(os.environ, flags):
         return zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder.parent), folder.name, lazy_mode=True)
 
 
@@ -208,13 +209,13 @@ def partition(param: Any) -> Tensor:
     return param.ds_tensor.detach()
 
 
-def partition_ranks(param: Any) -> int:
-    return param.ds_process_group.size()
+def partition_group_of(param: Any) -> Any:
+    return param.ds_process_group
 
 
 def held_length(param: Any) -> int:
     """Of this rank's partition, without its padding."""
-    return even_share(param.ds_numel, partition_ranks(param), param.ds_process_group.rank()).length
+    return even_share(param.ds_numel, param.ds_process_group.size(), param.ds_process_group.rank()).length
 
 
 def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ FIX = (
     'Set "node_size" among the optimizer\'s params to the number of devices on a node, or leave it out. With one '
     'device a node, use "stage": 2.'
 )
+_node_groups: set[dist.ProcessGroup] = set()
 
 
 def stage3_layout(
@@ -69,11 +70,16 @@ def stage3_layout(
 
 def partition_group(topology: Topology) -> Group:
     """Collective. Not the topology's own group, whose collectives run beside DeepSpeed's gathers."""
-    return dist.group.WORLD if topology.fast is None else shared_group(consecutive_nodes(topology.node_size))
+    if topology.fast is None:
+        return dist.group.WORLD
+    _node_groups.add(group := shared_group(consecutive_nodes(topology.node_size)))
+    return group
 
 
 def is_partitioned_in_nodes(param: Tensor) -> bool:
-    return _deepspeed.is_partitioned(param) and _deepspeed.partition_ranks(param) < world_size()
+    """By lowrank, and over fewer than all ranks."""
+    group = _deepspeed.partition_group_of(param) if _deepspeed.is_partitioned(param) else None
+    return group is not None and group in _node_groups and group.size() < world_size()
 
 
 def _weight(param: Tensor, span: Span) -> Tensor:

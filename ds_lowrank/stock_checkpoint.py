@@ -33,12 +33,24 @@ def read(folder: Path) -> dict[str, Any] | None:
 
 def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too: bool, strict: bool) -> None:
     """Collective."""
+    is_from_stage_3 = not (folder / MODEL_FILE).exists()
     with on_every_rank():
         if optimizer_too and not engine.optimizer.stands_in:
             raise LowRankError(
                 f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights."
             )
-        stored = saved["module"] if (folder / MODEL_FILE).exists() else _read_stage_3(folder)
+        stored = _read_stage_3(folder) if is_from_stage_3 else saved["module"]
+    if is_from_stage_3 or engine.coordinator:
+        _write_shards(engine, stored, strict)
+    else:
+        engine.module.load_state_dict(stored, strict=strict)
+    if optimizer_too:
+        warn_of_fresh_state(NOT_LOWRANKS)
+
+
+def _write_shards(engine: Any, stored: dict[str, Any], strict: bool) -> None:
+    """One weight at a time, since the whole model may not fit."""
+    with on_every_rank():
         weights = {clean_name(name): weight for name, weight in stored.items()}
         for shard in engine.optimizer.engine.layout.shards:
             shape = tuple(weights[shard.name].shape) if shard.name in weights else "missing"
@@ -54,8 +66,6 @@ def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too
     abandon_any_step(engine.optimizer.binding)
     write_weights(engine.optimizer.engine, master_of, weights)
     engine.weights_were_written()
-    if optimizer_too:
-        warn_of_fresh_state(NOT_LOWRANKS)
 
 
 def apply_schedule(scheduler: Any) -> None:

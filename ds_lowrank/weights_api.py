@@ -25,13 +25,13 @@ def _before_an_edit(params: list[Tensor], modifier_rank: int) -> int:
     for optimizer in watch.training(params):
         optimizer.engine.masters.before_weights_are_loaded()
     in_nodes = list(filter(is_partitioned_in_nodes, params))
-    return modifier_rank % _deepspeed.partition_ranks(in_nodes[0]) if in_nodes else modifier_rank
+    return modifier_rank % _deepspeed.partition_group_of(in_nodes[0]).size() if in_nodes else modifier_rank
 
 
 def _send_to_other_nodes(params: list[Tensor], modifier_rank: int) -> None:
     """Only weights whose checksums differ cross the link."""
     if in_nodes := list(filter(is_partitioned_in_nodes, params)):
-        node_size = _deepspeed.partition_ranks(in_nodes[0])
+        node_size = _deepspeed.partition_group_of(in_nodes[0]).size()
         counterparts = shared_group(list(zip(*consecutive_nodes(node_size))))
         partitions = [_deepspeed.partition(param)[: _deepspeed.held_length(param)] for param in in_nodes]
         reconcile(partitions, counterparts, source=modifier_rank // node_size)

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowrank_core import LowRankError, watch
 from lowrank_core.comm.collectives import world_size
+from lowrank_core.layout.shard import Layout
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 
 from . import _torch
@@ -29,10 +30,15 @@ class Silence:
         for ddp in self.ddps:
             _torch.ddp_stop_reducing(ddp, patches)
 
-    def add(self, ddp: DistributedDataParallel, patches: Patches) -> None:
+    def add(self, ddp: DistributedDataParallel, layout: Layout) -> None:
         _check(ddp)
+        if {param for param in ddp.parameters() if param.requires_grad} - {shard.param for shard in layout.shards}:
+            raise LowRankError(
+                "lowrank's model is only a part of the one that is in DDP, and cannot silence DDP for that part alone. "
+                "Pass wrap the DDP module."
+            )
         self.ddps.append(ddp)
-        _torch.ddp_stop_reducing(ddp, patches)
+        _torch.ddp_stop_reducing(ddp, layout.patches)
 
 
 def redirect() -> None:
@@ -61,7 +67,7 @@ def _before_forward(stock: Callable[..., Any], ddp: DistributedDataParallel, /, 
     if torch.is_grad_enabled():
         for each in watch.training(ddp.parameters()) if _silencer(ddp) is None else ():
             if getattr(each, "silence", None):
-                each.silence.add(ddp, each.engine.layout.patches)
+                each.silence.add(ddp, each.engine.layout)
         if optimizer := _silencer(ddp):
             optimizer.silence.is_syncing = ddp.require_backward_grad_sync
             optimizer.engine.backward_ended()

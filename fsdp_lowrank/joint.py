@@ -112,9 +112,9 @@ class Member(torch.optim.Optimizer):
                 param_group["use_muon"] = self.param_groups[0]["use_muon"]
             self.optimizer.add_param_group(param_group)
 
-    def consolidate_state_dict(self) -> None:
+    def consolidate_state_dict(self, to: int = 0) -> None:
         if self._is_first:
-            self.optimizer.consolidate_state_dict()
+            self.optimizer.consolidate_state_dict(to)
 
     def state_dict(self) -> dict[str, Any]:
         saved = self.optimizer.saved_pieces() if self._is_first else {state_dicts.NONE_YET: 0}

@@ -81,12 +81,16 @@ class _Takeover:
         self._waiting.give_up()
         self._hook = self._hook and self._hook.remove()
 
-    @torch.compiler.disable
     def _before_forward(self, model: nn.Module, args: Any) -> None:
+        if torch.is_grad_enabled():  # So a compiled evaluation that comes first keeps its graph whole.
+            self._look_at(model)
+
+    @torch.compiler.disable
+    def _look_at(self, model: nn.Module) -> None:
         waiting = list(self._waiting.optimizers)
         if not waiting or is_deepspeed_engine(model):
             self.stop_waiting()
-        elif torch.is_grad_enabled():
+        else:
             self.offer(model, waiting)
 
     def offer(self, model: nn.Module, ready: list[Any]) -> None:

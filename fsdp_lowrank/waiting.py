@@ -31,8 +31,12 @@ def refuse_dense_step(optimizer: Optimizer) -> NoReturn:
     )
 
 
+_of_each_enable: "weakref.WeakSet[Waiting]" = weakref.WeakSet()
+
+
 class Waiting:
     def __init__(self, patches: Patches) -> None:
+        _of_each_enable.add(self)
         self.optimizers: weakref.WeakKeyDictionary[Any, Pieces | None] = weakref.WeakKeyDictionary()
         """In the order in which they were made, which is the same on every rank. Each with what it has loaded."""
         for kind in KINDS:
@@ -42,6 +46,9 @@ class Waiting:
             patches.around(kind, "load_state_dict")(self._load_state_dict)
 
     def add(self, optimizer: Optimizer) -> None:
+        """If `enable` was called more than once, the latest call counts."""
+        for waiting in _of_each_enable:
+            waiting.optimizers.pop(optimizer, None)
         self.optimizers[optimizer], optimizer.state = None, state_dicts.NoState()
 
     def give_up(self) -> None:

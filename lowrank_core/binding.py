@@ -30,8 +30,8 @@ Places = Mapping[Tensor, tuple[int, int]]
 
 
 class Binding:
-    def __init__(self, groups: Groups, settings: Settings, lay_out: LayOut) -> None:
-        """Collective. `groups` is the optimizer's own list, which may grow."""
+    def __init__(self, groups: Callable[[], Groups], settings: Settings, lay_out: LayOut) -> None:
+        """Collective. `groups` gives the optimizer's parameter groups, as they are then."""
         self._groups, self._settings, self._lay_out = groups, settings, lay_out
         self._set_aside: dict[Tensor, Kept] = {}
         """The state of parameters that are frozen for now, in host memory."""
@@ -50,13 +50,12 @@ class Binding:
             self._follow(self._wanted_anywhere())
         wanted = self._wanted()
         has_gradient = any(param.grad is not None for param in wanted)
-        changed = wanted != self._trained or not self.engine.layout.is_current()
-        averages = self.engine.prepare(replace(intent, has_gradient=has_gradient, changed=changed))
+        averages = self.engine.prepare(replace(intent, has_gradient=has_gradient, changed=not self._fits(wanted)))
         agreed = averages.vote.intent
         if not agreed.changed or averages.vote is self._answered:
             return averages
         self._answered, wanted = averages.vote, self._wanted_anywhere()
-        if not wanted or (wanted == self._trained and all(gather_json(self.engine.layout.is_current()))):
+        if not wanted or all(gather_json(self._fits(wanted))):
             return averages
         self._follow(wanted)
         return self.engine.prepare(replace(intent, has_gradient=agreed.has_gradient))
@@ -90,11 +89,12 @@ class Binding:
 
     @property
     def _group_of(self) -> dict[Tensor, int]:
-        return {param: index for index, group in enumerate(self._groups) for param in group["params"]}
+        return {param: index for index, group in enumerate(self._groups()) for param in group["params"]}
 
-    @property
-    def _trained(self) -> set[Tensor]:
-        return {shard.param for shard in self.engine.shards}
+    def _fits(self, wanted: set[Tensor]) -> bool:
+        engine, group_of = self.engine, self._group_of
+        trained = {shard.param: engine.roles[shard.name].group for shard in engine.shards}
+        return trained == {param: group_of[param] for param in wanted} and engine.layout.is_current()
 
     def _wanted(self) -> set[Tensor]:
         """As for AdamW, a parameter that is frozen after its backward pass still takes that step."""
@@ -104,7 +104,7 @@ class Binding:
         return {param for param in wanted if param in present or param not in self._names}
 
     def _wanted_anywhere(self) -> set[Tensor]:
-        require_agreement({"the sizes of the parameter groups": [len(group["params"]) for group in self._groups]})
+        require_agreement({"the sizes of the parameter groups": [len(group["params"]) for group in self._groups()]})
         held, wanted = list(self.held), self._wanted()
         everyones = gather_json([index for index, param in enumerate(held) if param in wanted])
         return {held[index] for indices in everyones for index in indices}
@@ -143,7 +143,7 @@ class Binding:
             with on_every_rank():
                 shards = self._shards_of(set(trained), layout)
                 for shard in shards:
-                    shard.info = replace(shard.info, use_muon=self._groups[group_of[shard.param]].get("use_muon"))
+                    shard.info = replace(shard.info, use_muon=self._groups()[group_of[shard.param]].get("use_muon"))
                 reshaped = [s for s in shards if s.param in kept and kept[s.param].info.shape != s.info.shape]
                 placed = {s.name: places[s.param] for s in shards if s.param in places and s not in reshaped}
                 plan = self._plan(shards, {name: rank for name, (rank, _) in placed.items()}, kept, layout)

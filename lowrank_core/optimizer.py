@@ -71,12 +71,15 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     @property
     def engine(self) -> Engine:
+        return self._attached_binding().engine
+
+    def _attached_binding(self) -> Binding:
         if self._binding is None:
             raise LowRankError(
                 "This optimizer is not attached to a model. Pass it to deepspeed.initialize, or, without DeepSpeed, "
                 "make it with fsdp_lowrank.wrap(model). A copy of an optimizer is good only for its state_dict()."
             )
-        return self._binding.engine
+        return self._binding
 
     @property
     def binding(self) -> Binding:
@@ -87,8 +90,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 "This optimizer has let go of its model, by detach() or because a newer one was made for the model. "
                 "A model has one: use the newer, or make another and load this one's state_dict() into it."
             )
-        assert self.engine and self._binding
-        return self._binding
+        return self._attached_binding()
 
     @property
     def trained(self) -> dict[torch.Tensor, int]:
@@ -111,7 +113,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
         )
         for older in watch.training(model.parameters()):
             older.detach()
-        self._binding = Binding(self.param_groups, self.settings, lay_out)
+        self._binding = Binding(lambda: self.param_groups, self.settings, lay_out)
         self._take_hold()
         announce(self.engine)
 
@@ -198,11 +200,13 @@ class LowRankOptimizer(torch.optim.Optimizer):
         # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
         return self._saved if self._saved or self._binding is None else state_dicts.own_piece(self.engine)
 
-    def consolidate_state_dict(self) -> None:
+    def consolidate_state_dict(self, to: int = 0) -> None:
         """Collective. Until the next step, `state_dict()` on a node's first rank has the state of the whole node.
 
         That is enough to resume from. Nothing crosses between nodes, so it lacks the residuals of the others.
         """
+        if to != 0:
+            raise LowRankError(f"State is consolidated on the first rank of each node, not on {to}. Save on rank 0.")
         self._saved = state_dicts.pieces_of_node(self.binding.engine)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

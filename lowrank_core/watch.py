@@ -23,7 +23,7 @@ ATTACHED: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def training(params: Iterable[Tensor]) -> list[Any]:
     """The attached optimizers that train any of these."""
     given = set(params)
-    return [each for each in ATTACHED if any(shard.param in given for shard in each.engine.shards)]
+    return [each for each in list(ATTACHED) if any(shard.param in given for shard in each.engine.shards)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

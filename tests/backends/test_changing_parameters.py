@@ -235,6 +235,17 @@ def test_one_that_the_script_synchronises_does_not(ranks):
     assert not any(ranks(4).run(beside_a_second_optimizer, "ddp", True))
 
 
+def test_groups_may_be_replaced():
+    optimizer = fsdp_lowrank.wrap(model := Probe(), **SETTINGS)
+    (group,), rest = optimizer.param_groups, list(model.blocks.parameters())
+    optimizer.param_groups = [group | {"params": rest}, group | {"params": [model.head.weight], "lr": 0.0}]
+    before = copy.deepcopy(model)
+    model(batch(0, 4)).backward()
+    optimizer.step()
+    assert torch.equal(model.head.weight, before.head.weight)
+    assert not torch.equal(model.blocks[0].up.weight, before.blocks[0].up.weight)
+
+
 def test_a_model_may_be_frozen_for_another_models_pass():
     def trained(freezes):
         optimizer = fsdp_lowrank.wrap(model := Probe(), **SETTINGS)

@@ -133,6 +133,25 @@ def test_compile_and_ddp_may_come_before_or_after_and_ddp_averages_again_once_de
     assert torch.equal(*ranks(2).run(wrapped_in, way)) == (way not in ("compiled", "compiled after"))
 
 
+def inside_a_larger_ddp():
+    model = DistributedDataParallel(Probe())
+    fsdp_lowrank.wrap(model.module.blocks)
+    with pytest.raises(LowRankError, match="Pass wrap the DDP module"):
+        model(mine(0))
+
+
+def test_a_part_of_a_ddp_is_refused(ranks):
+    ranks(2).run(inside_a_larger_ddp)
+
+
+def test_the_latest_enable_counts():
+    with fsdp_lowrank.enable(rank=3), fsdp_lowrank.enable(rank=4):
+        optimizer = torch.optim.AdamW((model := Probe()).parameters())
+        model(batch(0, 4)).backward()
+        optimizer.step()
+    assert set(optimizer.engine.plan.ranks.values()) == {4}
+
+
 def test_channels_last_is_kept_and_changes_no_result():
     def trained(memory_format):
         torch.manual_seed(0)

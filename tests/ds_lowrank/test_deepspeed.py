@@ -189,13 +189,13 @@ def test_starts_from_adamws_checkpoint_and_leaves_weights_for_it(ranks, tmp_path
     ranks(2).run(there_and_back, tmp_path)
 
 
-def resumed_from_stock(backend, folder):
+def resumed_from_stock(backend, dtype, folder):
     scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 9}}}
-    dense = prepare(Probe(), Setup(backend, dense=True, config=scheduler))
+    dense = prepare(Probe(), Setup(backend, dense=True, dtype=dtype, config=scheduler))
     train(dense, range(2))
     dense.model.save_checkpoint(folder, client_state={"epoch": 7})
     with mock.patch.object(LowRankEngine, "imposed", {}):
-        ours = prepare(Probe(seed=1), Setup("zero3", {"node_size": 2}, config=scheduler))
+        ours = prepare(Probe(seed=1), Setup("zero3", {"node_size": 2}, dtype=dtype, config=scheduler))
     with nullcontext() if dist.get_rank() else pytest.warns(UserWarning, match="fresh optimizer"):
         _, client_state = ours.model.load_checkpoint(folder)
     assert identical(ours.weights(), dense.weights()) and ours.model.get_lr() == dense.model.get_lr()
@@ -203,9 +203,9 @@ def resumed_from_stock(backend, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["zero1", "zero3"])
-def test_under_lowrank_run_adamws_checkpoint_gives_its_weights_and_its_place(ranks, tmp_path, backend):
-    assert set(ranks(4).run(resumed_from_stock, backend, tmp_path)) == {(7, 2)}
+@pytest.mark.parametrize(("backend", "dtype"), [("zero0", "bf16"), ("zero2", "fp32"), ("zero3", "bf16")])
+def test_under_lowrank_run_adamws_checkpoint_gives_its_weights_and_its_place(ranks, tmp_path, backend, dtype):
+    assert set(ranks(4).run(resumed_from_stock, backend, dtype, tmp_path)) == {(7, 2)}
 
 
 def edited_and_sampled(modifier_rank):
