@@ -1,3 +1,5 @@
+import os
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -44,6 +46,23 @@ def _failed_if_unexpected(report, config):
     return report
 
 
+class Resting(Cluster):
+    """Stopped between runs, because Gloo's threads poll even when idle, and a module keeps several clusters."""
+
+    def start(self, *arguments):
+        self._signal(signal.SIGCONT)
+        super().start(*arguments)
+
+    def run(self, *arguments, **options):
+        results = super().run(*arguments, **options)
+        self._signal(signal.SIGSTOP)
+        return results
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
+
 @pytest.fixture(scope="module")
 def ranks():
     """`ranks(3)` is three processes on one machine, which the module's later tests use again."""
@@ -51,7 +70,7 @@ def ranks():
 
     def cluster(count):
         if count not in clusters or not clusters[count].processes:
-            clusters[count] = Cluster(count, timeout=60)
+            clusters[count] = Resting(count, timeout=60)
         return clusters[count]
 
     yield cluster

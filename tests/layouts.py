@@ -13,11 +13,21 @@ def cases(*worlds, backends=BACKENDS):
     for name in worlds:
         nodes, _, size = name.partition("x")
         for backend in backends:
-            if backend in DISTINCT or name == {"zero0": "2", "zero1": "2x2"}[backend]:
+            if _is_worth_running(backend, name, worlds, backends):
                 tier = () if f"{backend}-{name}" in QUICK else pytest.mark.slow
                 values = backend, int(nodes) * int(size or 1), int(size or 1)
                 params.append(pytest.param(*values, id=f"{backend}-{name}", marks=tier))
     return pytest.mark.parametrize(("backend", "world", "node_size"), params)
+
+
+def _is_worth_running(backend, world, worlds, backends):
+    if backend not in DISTINCT:
+        return world == {"zero0": "2", "zero1": "2x2"}[backend]
+    if world == "3x2" and len(backends) > 1:
+        return backend in ("zero3", "fsdp2")
+    if world in ("2", "3") and {"2", "3"} <= set(worlds):  # Three ranks cut shards unevenly.
+        return (world == "3") == (backend in ("zero3", "fsdp2", "fsdp1"))
+    return True
 
 
 DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")

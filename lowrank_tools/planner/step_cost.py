@@ -14,6 +14,8 @@ from lowrank_core.planning.parcels import make_batches
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import ceil_div
 
+Batches = Sequence[Sequence[Parameter]]
+
 
 class Rates(NamedTuple):
     """Bytes for each element."""
@@ -52,14 +54,15 @@ class StepCost(NamedTuple):
 
 
 def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
-    """The mean over steps. `rounded_weights` is for 16-bit shards with fp32 master weights, as ZeRO has them."""
-    costs = _compressing(parameters, plan, node_size, rounded_weights), _orthogonalizing(parameters, plan, node_size)
+    """The busiest rank's mean over steps. `rounded_weights` is for 16-bit shards with fp32 masters, as in ZeRO."""
+    batches = make_batches(parameters, plan, {})
+    costs = _compressing(batches, plan, node_size, rounded_weights), _orthogonalizing(batches, plan, node_size)
     return StepCost(*map(sum, zip(*costs)))
 
 
-def _orthogonalizing(parameters: Sequence[Parameter], plan: Plan, node_size: int) -> StepCost:
+def _orthogonalizing(batches: Batches, plan: Plan, node_size: int) -> StepCost:
     rounds = weights = operations = 0.0
-    for members in make_batches(parameters, plan, {}):
+    for members in batches:
         matrix = plan.matrices[members[0].name]
         if matrix.muon_shape is not None:
             shorter, longer = sorted(matrix.muon_shape)
@@ -78,11 +81,14 @@ def _orthogonalizing(parameters: Sequence[Parameter], plan: Plan, node_size: int
     )
 
 
-def _compressing(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
+def _compressing(batches: Batches, plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
     weights = right_bases = owned_bases = sketches = matmuls = fp64 = 0.0
-    for matrix in plan.matrices.values():
+    embeddings = {each.name for members in batches for each in members if each.embedding}
+    for name, matrix in plan.matrices.items():
         share = matrix.rows * matrix.columns / node_size
-        bases = (matrix.rows + matrix.columns) * matrix.rank / node_size
+        # Embeddings are too few to be shared out evenly, and the node waits for the rank that owns one.
+        owned = ceil_div(len(embeddings), node_size) / len(embeddings) if name in embeddings else 1 / node_size
+        bases = (matrix.rows + matrix.columns) * matrix.rank * owned
         weights += share
         right_bases += matrix.columns * matrix.rank
         owned_bases += bases
@@ -95,12 +101,12 @@ def _compressing(parameters: Sequence[Parameter], plan: Plan, node_size: int, ro
     def total(rates: Rates) -> float:
         return sum(rate * count for rate, count in zip(rates, (weights, right_bases, owned_bases, sketches)))
 
-    batches, shares = len(make_batches(parameters, plan, {})), node_size > 1
-    kernels: float = batches * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
+    shares = node_size > 1
+    kernels: float = len(batches) * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
     kernels += len(plan.matrices) * (KERNELS_A_MATRIX + rounded_weights * KERNELS_FOR_ROUNDING)
     return StepCost(
         kernels=kernels,
-        node_collectives=shares * (COLLECTIVES_A_BATCH * batches + OTHER_COLLECTIVES),
+        node_collectives=shares * (COLLECTIVES_A_BATCH * len(batches) + OTHER_COLLECTIVES),
         memory_bytes=total(MEMORY) + shares * total(MEMORY_FOR_SHARING) + rounded_weights * total(MEMORY_FOR_ROUNDING),
         node_bytes=total(RECEIVED_IN_NODE) * (1 - 1 / node_size),
         matmul_operations=matmuls,

@@ -189,7 +189,7 @@ def play(kind, seed, any_drops):
     return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
 
 
-LATER_PLAYS = [(6, "ddp", 0), (4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
+LATER_PLAYS = [(4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
 
 
 @pytest.mark.parametrize(

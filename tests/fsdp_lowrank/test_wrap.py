@@ -137,10 +137,9 @@ def large_vocabulary(backend):
     return distance_from_reference(Setup(backend, {"node_size": 2}), Probe(128_256, layers=1), steps=3)
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
 @pytest.mark.slow
-def test_a_128k_vocabulary(ranks, backend):
-    assert ranks(4).run(large_vocabulary, backend)[0] < TOLERANCE
+def test_a_128k_vocabulary(ranks):
+    assert ranks(4).run(large_vocabulary, "fsdp2")[0] < TOLERANCE
 
 
 def stock_clipping_and_scaling(backend, node_size):

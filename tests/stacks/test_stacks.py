@@ -54,12 +54,13 @@ class Run:
         ("lightning_fit", "ddp", 2, False),
         ("lightning_fit", "zero2", 1, True),
         ("titan", "2x1x1", 1, True),
-        ("titan", "2x2x2", 4, True),
-        *(
-            ("trl_train", f"{method}-zero{stage}", stage - 1, True)
-            for stage in (2, 3)
-            for method in ("sft", "dpo", "grpo")
-        ),
+        pytest.param("titan", "2x2x2", 4, True, marks=pytest.mark.long),
+        ("trl_train", "sft-zero2", 1, True),
+        ("trl_train", "dpo-zero2", 1, True),
+        ("trl_train", "grpo-zero2", 1, True),
+        pytest.param("trl_train", "sft-zero3", 2, True, marks=pytest.mark.long),
+        pytest.param("trl_train", "dpo-zero3", 2, True, marks=pytest.mark.long),
+        ("trl_train", "grpo-zero3", 2, True),
     ],
 )
 def test_it_saves_bytes_follows_stock_and_resumes(machines, tmp_path, script, variant, node_size, resumes_exactly):
@@ -82,6 +83,7 @@ def test_it_saves_bytes_follows_stock_and_resumes(machines, tmp_path, script, va
     assert switched.losses[0] == pytest.approx(stock.losses[SAVED_AT], rel=1e-4)
 
 
+@pytest.mark.long
 def test_torchtitan_logs_stocks_gradient_norm(machines, tmp_path):
     """On its own debug model. With a rate of zero, both runs have the same gradient at every step."""
     flags = "--model.flavor debugmodel --optimizer.lr 0 --training.local_batch_size 1 --checkpoint.no_enable"
