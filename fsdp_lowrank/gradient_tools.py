@@ -19,6 +19,7 @@ def redirect() -> None:
         _torch.redirect_clipping(_clip, _refuse_clipping_by_value)
         _torch.redirect_unscaling(_unscale)
         LIBRARY_PATCHES.around(nn.Module, "zero_grad")(_zero_grad)
+        LIBRARY_PATCHES.around(torch.optim.Optimizer, "zero_grad")(_zero_grad_of_a_wrapper)
     _huggingface.redirect(_clip)
 
 
@@ -51,6 +52,13 @@ def _unscale(optimizer: torch.optim.Optimizer, inverse_scale: Tensor) -> bool | 
     while not hasattr(layer, "unscale"):
         layer = layer.optimizer
     return layer.unscale(float(inverse_scale))
+
+
+def _zero_grad_of_a_wrapper(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning's inherits the method of the class that the optimizer in it had at first."""
+    stock(optimizer, *args, **kwargs)
+    if hasattr(optimizer, "optimizer") and innermost(optimizer) in watch.ATTACHED:
+        optimizer.optimizer.zero_grad()
 
 
 def _zero_grad(stock: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -83,7 +83,7 @@ class Member(torch.optim.Optimizer):
 
     def __init__(self, joint: Joint) -> None:
         super().__init__(self.param_groups, self.defaults)
-        self.optimizer, self.state = joint, state_dicts.NoState()
+        self.optimizer, self.state = joint, state_dicts.no_state(self.param_groups)
 
     @property
     def stats(self) -> Any:

@@ -1,6 +1,7 @@
 """`enable`: lowrank in the place of the AdamW or Muon that Trainer, Accelerate or someone else's script makes."""
 
 import importlib.util
+import warnings
 import weakref
 from contextlib import ExitStack
 from typing import Any
@@ -123,6 +124,9 @@ class _Takeover:
             raise LowRankError(
                 "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
             )
+        for each in optimizers:
+            if not any(type(each).step is kind.step for kind in KINDS):
+                warnings.warn(f"lowrank replaces {type(each).__name__}, whose own step() will not run.", stacklevel=1)
         groups = [group for each in optimizers for group in adamw_groups(each)]
         if any(isinstance(each, torch.optim.Muon) for each in optimizers):
             return self._with_muon(optimizers)

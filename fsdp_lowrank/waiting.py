@@ -49,7 +49,7 @@ class Waiting:
         """If `enable` was called more than once, the latest call counts."""
         for waiting in _of_each_enable:
             waiting.optimizers.pop(optimizer, None)
-        self.optimizers[optimizer], optimizer.state = None, state_dicts.NoState()
+        self.optimizers[optimizer], optimizer.state = None, state_dicts.no_state(optimizer.param_groups)
 
     def give_up(self) -> None:
         for optimizer in self.optimizers:

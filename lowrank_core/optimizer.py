@@ -55,7 +55,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
         """For the next `state_dict`, in the place of this rank's own piece."""
         self.step_was_skipped = False
         super().__init__(params, group_defaults(self.settings))
-        self.state = state_dicts.NoState()
+        self.state = state_dicts.no_state(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """On every rank. Its parameters are trained from the next `step` on."""

@@ -35,6 +35,13 @@ Pieces = Mapping[str, Any]
 """By `piece_key`. Version 1 did not pack them."""
 
 
+class _OnlyAName(dict[str, Tensor]):
+    """Empty to a logger that asks before it reads AdamW's moments."""
+
+    def __len__(self) -> int:
+        return 0
+
+
 class NoState(defaultdict[Any, Any]):
     """An optimizer's `state` that has no keys, and yet does not look unused.
 
@@ -45,10 +52,21 @@ class NoState(defaultdict[Any, Any]):
         return True
 
     def __missing__(self, param: Any) -> dict[str, Tensor]:
-        return {KEY: torch.empty(0)}
+        return _OnlyAName({KEY: torch.empty(0)})
+
+
+class _NoNamedState(NoState):
+    """torchtitan from 0.3 names its parameters, and asks about each before it does the same."""
+
+    def __contains__(self, param: object) -> bool:
+        return True
 
     def get(self, param: Any, default: Any = None) -> Any:
-        return self[param]
+        return {KEY: torch.empty(0)}
+
+
+def no_state(groups: Groups) -> NoState:
+    return _NoNamedState() if "param_names" in groups[0] else NoState()
 
 
 def build(groups: Groups, saved: Pieces) -> dict[str, Any]:

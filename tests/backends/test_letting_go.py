@@ -144,6 +144,17 @@ def test_a_part_of_a_ddp_is_refused(ranks):
     ranks(2).run(inside_a_larger_ddp)
 
 
+def test_a_subclass_that_loses_its_step_gets_a_warning():
+    class Noisy(torch.optim.AdamW):
+        def step(self):
+            super().step()
+
+    with fsdp_lowrank.enable(), pytest.warns(UserWarning, match="replaces Noisy, whose own step"):
+        optimizer = Noisy((model := Probe()).parameters())
+        model(batch(0, 4))
+    assert optimizer.stats.steps == 0
+
+
 def test_the_latest_enable_counts():
     with fsdp_lowrank.enable(rank=3), fsdp_lowrank.enable(rank=4):
         optimizer = torch.optim.AdamW((model := Probe()).parameters())

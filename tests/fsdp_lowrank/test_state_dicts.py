@@ -103,6 +103,14 @@ def test_a_script_that_saves_on_rank_0_alone_resumes(ranks, tmp_path, consolidat
     assert resumed[0] == straight[0] and resumed == pytest.approx(straight, rel=0.05)
 
 
+def test_a_logger_of_moments_finds_none_and_a_saver_by_name_finds_ours():
+    model = torch.nn.Linear(40, 40)
+    state = fsdp_lowrank.wrap(model).state
+    assert not (list(state) or model.weight in state or state[model.weight] or state.get(model.weight))
+    state = fsdp_lowrank.wrap(model, model.named_parameters()).state
+    assert model.weight in state and state.get(model.weight) and list(state[model.weight]) == ["lowrank"]
+
+
 def test_adamw_loads_our_state_dict_and_wrap_refuses_adamws():
     model = torch.nn.Linear(40, 40)
     ours = fsdp_lowrank.wrap(model, lr=0.5)

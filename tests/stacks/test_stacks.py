@@ -9,7 +9,9 @@ from statistics import fmean
 from unittest import mock
 
 import pytest
+import torch
 
+import fsdp_lowrank
 from lowrank_tools.cli import main
 from tests.huggingface import fresh
 from tests.stacks.scripts.common import SAVED_AT, STEPS
@@ -81,6 +83,21 @@ def test_it_saves_bytes_follows_stock_and_resumes(machines, tmp_path, script, va
     switched = Run(*setting, tmp_path / "switched", resume=stock)
     assert switched.steps == resumed.steps and "fresh optimizer" in switched.warnings
     assert switched.losses[0] == pytest.approx(stock.losses[SAVED_AT], rel=1e-4)
+
+
+@pytest.mark.parametrize("way", ["enable", "wrap"])
+def test_zero_grad_works_through_lightnings_wrapper(way):
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    with fsdp_lowrank.enable():
+        model = torch.nn.Linear(40, 40)
+        optimizer = torch.optim.AdamW(model.parameters()) if way == "enable" else fsdp_lowrank.wrap(model)
+        wrapper = LightningOptimizer(optimizer)
+        (model(torch.ones(40)).sum() * torch.nan).backward()
+        wrapper.zero_grad()
+        model(torch.ones(40)).sum().backward()
+        optimizer.step()
+    assert (optimizer.stats.steps, optimizer.stats.skipped_steps) == (1, 0)
 
 
 @pytest.mark.long
