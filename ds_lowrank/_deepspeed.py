@@ -34,12 +34,12 @@ def install(engine_class: Any) -> None:
     def initialize(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         config = given["config_class"]._param_dict
-        if given.get("optimizer") is not None or config.get("optimizer"):
-            engine_class.make_way_for(config, given["model"])
         if engine_class.wanted(config, given.get("optimizer")):
             is_plain, self.__class__ = type(self) is DeepSpeedEngine, engine_class
             check_release("deepspeed", deepspeed.__version__)
             engine_class.check(config, given.get("optimizer"), given.get("mpu"), is_plain)
+        if given.get("optimizer") is not None or config.get("optimizer"):
+            engine_class.make_way_for(config, given["model"])
         stock(self, *args, **kwargs)
 
 

@@ -14,7 +14,7 @@ from lowrank_core.storage.folders import SUFFIX, write_durably, write_save
 from lowrank_core.storage.pieces import SAME_CHECKPOINT
 
 from . import stock_checkpoint
-from .stock_checkpoint import MODEL_FILE
+from .stock_checkpoint import MODEL_FILE, NOT_STOCK
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -48,7 +48,7 @@ def save(
     files = {f"zero_pp_rank_{world_rank()}_mp_rank_00{SUFFIX}": {"lowrank": record, "optimizer_state_dict": as_stage_2}}
     if world_rank() == 0:
         shapes = [{name: torch.Size(shape)} for name, shape in record["shapes"].items()]
-        model = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes}
+        model = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes, NOT_STOCK: True}
         files[MODEL_FILE] = (client_state or {}) | model  # Lightning's converter looks for its state here.
     write_save(Path(save_dir, tag), files)
     with on_every_rank():

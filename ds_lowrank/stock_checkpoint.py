@@ -19,6 +19,8 @@ from . import _deepspeed
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 STAGE_3_MODEL_FILE = f"zero_pp_rank_0_{MODEL_FILE}"
+NOT_STOCK = "saved_by_lowrank"
+"""In the model's file, where a script's own state may have any of stock's keys."""
 
 
 def read(folder: Path) -> dict[str, Any] | None:
@@ -28,7 +30,7 @@ def read(folder: Path) -> dict[str, Any] | None:
         return None
     with _deepspeed.allowing_own_classes():
         saved = read_file(path)
-    return saved if "ds_config" in saved else None
+    return saved if "ds_config" in saved and NOT_STOCK not in saved else None
 
 
 def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too: bool, strict: bool) -> None:

@@ -111,9 +111,12 @@ class LowRankOptimizer(torch.optim.Optimizer):
         require_agreement(
             {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
         )
-        for older in watch.training(model.parameters()):
-            older.detach()
+        older = watch.training(model.parameters())
+        for each in older:
+            each.make_way()  # It can take the model back if this one is refused.
         self._binding = Binding(lambda: self.param_groups, self.settings, lay_out)
+        for each in older:
+            each.detach()
         self._take_hold()
         announce(self.engine)
 

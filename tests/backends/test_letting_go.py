@@ -155,6 +155,15 @@ def test_a_subclass_that_loses_its_step_gets_a_warning():
     assert optimizer.stats.steps == 0
 
 
+def test_a_second_optimizer_that_is_refused_leaves_the_first_usable():
+    optimizer = fsdp_lowrank.wrap(model := Probe())
+    with pytest.raises(LowRankError, match="matches no trainable parameter"):
+        fsdp_lowrank.wrap(model, dense=["nothing"])
+    model(batch(0, 4)).backward()
+    optimizer.step()
+    assert optimizer.stats.steps == 1 and optimizer.stats.grad_norm > 0
+
+
 def test_the_latest_enable_counts():
     with fsdp_lowrank.enable(rank=3), fsdp_lowrank.enable(rank=4):
         optimizer = torch.optim.AdamW((model := Probe()).parameters())

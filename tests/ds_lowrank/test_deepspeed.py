@@ -236,6 +236,8 @@ def beyond_what_it_keeps(backend, folder):
         deepspeed.utils.safe_set_full_fp32_param(weight, torch.zeros(101, 35))
     with pytest.raises(ds_lowrank.LowRankError, match="no dense gradient") if backend == "zero3" else nullcontext():
         assert deepspeed.utils.safe_get_full_grad(weight) is None
+    trainee.model.save_checkpoint(folder, client_state={"ds_config": BASE})
+    assert trainee.model.load_checkpoint(folder)[1] == {"ds_config": BASE}
     with pytest.warns(UserWarning, match="fractions.Fraction, which lowrank does not unpickle"):
         trainee.model.save_checkpoint(folder, client_state={"share": Fraction(1, 3)})
 
