@@ -32,7 +32,7 @@ def _is_worth_running(backend, world, worlds, backends):
 
 DISTINCT = ("zero2", "zero3", "fsdp2", "fsdp1", "ddp")
 """ZeRO stages 0 and 1 share nearly all their code with stage 2, so `cases` gives each one world."""
-QUICK = ("zero2-2", "fsdp1-3", "fsdp2-2x2")
+QUICK = ("zero2-2", "fsdp2-2x2")
 
 
 def probe(backend, node_size=1, model=None, dtype="fp32", accumulation=1, config=None, **settings):
