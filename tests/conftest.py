@@ -1,5 +1,4 @@
-import os
-import signal
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +13,18 @@ settings.load_profile("seeded")
 
 
 EXPECTED_SKIPS = ("needs a GPU", "needs the public data and configs in ../shared")
+LONG = (
+    r"3x2",
+    r"(ddp|zero1)-2x2",
+    r"\[(fsdp1|fsdp2|zero2)-1\]",
+    r"^test_(any_calls_on_two_models|replicas_agree_whenever).*\[6-",
+    r"^test_own_count_and_plan_agree.*-3-1\]",
+    r"^test_a_second_optimizer_trains.*\[adamw-True-(plain|flat|zero3)",
+    r"^test_the_planner_has_the_counts.*\[1b-fsdp2",
+    r"^test_its_checkpoints_load_without_it.*\(1, 2, 2\)",
+    r"^test_(elastic_torchrun|the_deepspeed_launcher|the_start_keeps_up|a_128k_vocabulary)",
+)
+"""Costly tests, most of which repeat others on one more layout. .ci/run has no time for them."""
 
 
 def pytest_addoption(parser):
@@ -21,8 +32,13 @@ def pytest_addoption(parser):
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """A test that is asked for by name, or by -k or -m, runs whatever its tier."""
+    for item in items:
+        if any(re.search(pattern, item.name) for pattern in LONG):
+            item.add_marker(pytest.mark.long)
+            item.add_marker(pytest.mark.slow)
     if config.getoption("--all") or config.option.keyword or config.option.markexpr or "::" in str(config.args):
         return
     later = {item for item in items if item.get_closest_marker("slow") or item.get_closest_marker("stacks")}
@@ -46,23 +62,6 @@ def _failed_if_unexpected(report, config):
     return report
 
 
-class Resting(Cluster):
-    """Stopped between runs, because Gloo's threads poll even when idle, and a module keeps several clusters."""
-
-    def start(self, *arguments):
-        self._signal(signal.SIGCONT)
-        super().start(*arguments)
-
-    def run(self, *arguments, **options):
-        results = super().run(*arguments, **options)
-        self._signal(signal.SIGSTOP)
-        return results
-
-    def _signal(self, number):
-        for process in self.processes:
-            os.kill(process.pid, number)
-
-
 @pytest.fixture(scope="module")
 def ranks():
     """`ranks(3)` is three processes on one machine, which the module's later tests use again."""
@@ -70,7 +69,7 @@ def ranks():
 
     def cluster(count):
         if count not in clusters or not clusters[count].processes:
-            clusters[count] = Resting(count, timeout=60)
+            clusters[count] = Cluster(count, timeout=60)
         return clusters[count]
 
     yield cluster

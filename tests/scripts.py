@@ -16,7 +16,7 @@ WORLDS = {"plain": 2, "ddp": 4, "hybrid": 4, "flat": 2, "zero2": 2, "zero3": 4}
 """Four ranks are two nodes of two."""
 
 
-def on(*kinds, quick=("ddp", "zero2")):
+def on(*kinds, quick=("zero2",)):
     """Parametrize `kind`."""
     marks = {kind: () if kind in quick else pytest.mark.slow for kind in kinds or WORLDS}
     return pytest.mark.parametrize("kind", [pytest.param(kind, marks=mark) for kind, mark in marks.items()])

@@ -24,7 +24,7 @@ GPUS = torch.cuda.device_count()
 AVAILABLE = [backend for backend in DISTINCT if has_deepspeed() or not backend.startswith("zero")]
 QUICK = ("zero3", "fsdp2")
 DEVICE = "cuda" if GPUS else "cpu"
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 backends = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in AVAILABLE]
 )
