@@ -53,6 +53,7 @@ class EngineSeams(DeepSpeedEngine):
 
     quantizer = None
     """Before 0.20, the step asks for this and for a `compression_scheduler`."""
+    is_collected = False
 
     @property
     def config_dict(self) -> dict[str, Any]:
@@ -65,6 +66,7 @@ class EngineSeams(DeepSpeedEngine):
 
     def __del__(self) -> None:
         """In older releases, destroying an engine whose setup was refused would fail, after the error that matters."""
+        self.is_collected = True
         if "checkpoint_engine" in vars(self):
             super().__del__()
 
@@ -89,7 +91,8 @@ class EngineSeams(DeepSpeedEngine):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         self.before_step()
-        return super()._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        with self.optimizer.shared_weights():
+            return super()._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
 
     def make_loss_scaler(self) -> Any:
         if self.fp16_enabled():

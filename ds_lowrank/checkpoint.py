@@ -31,8 +31,22 @@ def save(
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     require_agreement({"the checkpoint's tag": tag}, "Pass the same tag on every rank.")
     engine.before_step()
+    with engine.optimizer.shared_weights():
+        write_save(Path(save_dir, tag), _files(engine, client_state or {}, exclude_frozen_parameters))
+    with on_every_rank():
+        if engine.local_rank == 0:
+            engine.copy_recovery_scripts(str(save_dir))
+            if save_latest:
+                partial = Path(save_dir, f".latest.{world_rank()}.partial")
+                write_durably(partial, lambda file: file.write(tag.encode()))
+                partial.replace(Path(save_dir, "latest"))
+    return True
+
+
+def _files(engine: Any, client_state: dict[str, Any], exclude_frozen_parameters: bool) -> dict[str, dict[str, Any]]:
+    """Collective. This rank's, by name."""
     optimizer, layout = engine.optimizer, engine.optimizer.engine.layout
-    record = rank_record(optimizer, client_state or {}, frozen=not exclude_frozen_parameters)
+    record = rank_record(optimizer, client_state, frozen=not exclude_frozen_parameters)
     record["deepspeed"] = {
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
         "lr_scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
@@ -49,16 +63,8 @@ def save(
     if world_rank() == 0:
         shapes = [{name: torch.Size(shape)} for name, shape in record["shapes"].items()]
         model = engine.model_file_content(exclude_frozen_parameters) | {"param_shapes": shapes, NOT_STOCK: True}
-        files[MODEL_FILE] = (client_state or {}) | model  # Lightning's converter looks for its state here.
-    write_save(Path(save_dir, tag), files)
-    with on_every_rank():
-        if engine.local_rank == 0:
-            engine.copy_recovery_scripts(str(save_dir))
-            if save_latest:
-                partial = Path(save_dir, f".latest.{world_rank()}.partial")
-                write_durably(partial, lambda file: file.write(tag.encode()))
-                partial.replace(Path(save_dir, "latest"))
-    return True
+        files[MODEL_FILE] = client_state | model  # Lightning's converter looks for its state here.
+    return files
 
 
 def load(

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NoReturn
 
@@ -88,7 +89,8 @@ class LowRankEngine(_deepspeed.EngineSeams):
         optimizer.stands_in = self.imposed is not None
         optimizer.bind(self.module, partial(self._lay_out, optimizer))
         if self.zero_optimization_partition_weights():
-            self.coordinator = self.make_parameter_coordinator(partition_group(optimizer.engine.layout.topology))
+            group = partition_group(optimizer.engine.layout.topology, optimizer.settings)
+            self.coordinator = self.make_parameter_coordinator(group)
             optimizer.parameter_offload = self.coordinator
         optimizer.follow(self.make_loss_scaler(), self.zero_optimization_partition_gradients())
         self.weights_were_written()
@@ -98,7 +100,8 @@ class LowRankEngine(_deepspeed.EngineSeams):
     def _lay_out(self, optimizer: LowRankAdam, trained: Collection[Tensor]) -> Layout:
         topology = from_node_size(optimizer.settings.node_size)
         if self.zero_optimization_partition_weights():
-            return stage3_layout(self.module, trained, topology, self.config_dict, self.device)
+            layout = stage3_layout(self.module, trained, topology, self.config_dict, self.device, optimizer.settings)
+            return replace(layout, reshard=self.before_step, weights_changed=lambda _: self.weights_were_written())
         name, passes = f"DeepSpeed ZeRO-{int(self.zero_optimization_stage())}", self.gradient_accumulation_steps()
         return unsharded_layout(self.module, trained, topology, name, self._is_syncing, passes)
 
@@ -180,12 +183,19 @@ class LowRankEngine(_deepspeed.EngineSeams):
 
     def after_step(self) -> None:
         self.weights_were_written()
+        if self.global_steps == getattr(self.lr_scheduler, "total_num_steps", None):
+            self.optimizer.synchronize()
         if self.monitor.enabled and self.global_rank == 0:
             logs = self.optimizer.stats.logs()
             self.monitor.write_events([(f"Train/{name}", value, self.global_samples) for name, value in logs.items()])
 
     def empty_partition_cache(self) -> None:
         self.before_step()
+
+    def save_16bit_model(self, *args: Any, **kwargs: Any) -> bool:
+        """It may be the run's last, so with local steps the nodes are averaged first."""
+        self.optimizer.synchronize()
+        return super().save_16bit_model(*args, **kwargs)
 
     save_checkpoint = checkpoint.save
     load_checkpoint = checkpoint.load
@@ -200,11 +210,13 @@ class LowRankEngine(_deepspeed.EngineSeams):
 
     def let_go(self) -> None:
         _engines.discard(self)
+        if optimizer := self.__dict__.get("optimizer"):
+            if self.is_collected:  # Other ranks collect theirs at other times.
+                optimizer.let_go()
+            optimizer.detach()
         if self.coordinator:
             self.coordinator.destroy()
             self.coordinator = None
-        if optimizer := self.__dict__.get("optimizer"):
-            optimizer.detach()
 
     def destroy(self) -> None:
         self.let_go()

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from lowrank_core.comm.agreement import require_agreement
 from lowrank_core.comm.collectives import Group, world, world_rank, world_size
-from lowrank_core.comm.groups import shared_group
+from lowrank_core.comm.groups import group_of_one, shared_group
 from lowrank_core.comm.replicas import reconcile
 from lowrank_core.comm.topology import Topology, consecutive_nodes, spanning_warning
 from lowrank_core.layout.builder import build_layout, persistent_buffers, whole_gradients
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.planning.selection import Describer, distinct_parameters
+from lowrank_core.settings import Settings
 from lowrank_core.spans import Span, even_share
 
 from . import _deepspeed
@@ -29,16 +30,21 @@ _node_groups: set[dist.ProcessGroup] = set()
 
 
 def stage3_layout(
-    model: nn.Module, trained: Collection[Tensor], topology: Topology, config: dict[str, Any], device: torch.device
+    model: nn.Module,
+    trained: Collection[Tensor],
+    topology: Topology,
+    config: dict[str, Any],
+    device: torch.device,
+    settings: Settings,
 ) -> Layout:
-    """Weights are partitioned inside each node; if a node is a single rank, over all ranks."""
-    hybrid = topology.fast is not None
+    """Weights are partitioned inside each node; if a node is a single rank with no local steps, over all ranks."""
+    hybrid = topology.fast is not None or settings.local_steps is not None
     if not hybrid and (message := spanning_warning(FIX)):
         warnings.warn(message, stacklevel=1)
     describe = Describer(model)
     infos = {param: describe(names, _deepspeed.full_shape(param)) for names, param in distinct_parameters(model)}
     require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
-    _deepspeed.partition_over(model, partition_group(topology), config)
+    _deepspeed.partition_over(model, partition_group(topology, settings), config)
     reconcile(list(persistent_buffers(model).values()), world())
 
     shards = []
@@ -68,11 +74,12 @@ def stage3_layout(
     return layout
 
 
-def partition_group(topology: Topology) -> Group:
+def partition_group(topology: Topology, settings: Settings) -> Group:
     """Collective. Not the topology's own group, whose collectives run beside DeepSpeed's gathers."""
-    if topology.fast is None:
+    if topology.fast is None and settings.local_steps is None:
         return dist.group.WORLD
-    _node_groups.add(group := shared_group(consecutive_nodes(topology.node_size)))
+    group = group_of_one() if topology.fast is None else shared_group(consecutive_nodes(topology.node_size))
+    _node_groups.add(group)
     return group
 
 

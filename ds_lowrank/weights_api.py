@@ -23,7 +23,7 @@ def redirect() -> None:
 def _before_an_edit(params: list[Tensor], modifier_rank: int) -> int:
     """DeepSpeed takes the weights from this rank of each node."""
     for optimizer in watch.training(params):
-        optimizer.engine.masters.before_weights_are_loaded()
+        optimizer.engine.before_weights_are_loaded()
     in_nodes = list(filter(is_partitioned_in_nodes, params))
     return modifier_rank % _deepspeed.partition_group_of(in_nodes[0]).size() if in_nodes else modifier_rank
 

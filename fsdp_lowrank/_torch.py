@@ -61,6 +61,14 @@ def changing_class(optimizer: Any) -> Iterator[None]:
         optimizer.step = types.MethodType(step, optimizer)
 
 
+def twin_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """One of the same class with the same state and groups, and none of its hooks or its scheduler's wrapper."""
+    twin = object.__new__(type(optimizer))
+    kept = {name: value for name, value in vars(optimizer).items() if name != "step" and not name.endswith("_hooks")}
+    torch.optim.Optimizer.__setstate__(twin, kept)
+    return twin
+
+
 def around_distributed_load(wrapper: Callable[..., None], patches: Patches) -> None:
     patches.around(state_dict_loader, "_load_state_dict")(wrapper)
 
@@ -141,6 +149,12 @@ def flat_shard(param: Tensor) -> Tensor:
     return local_shard(param).view(-1)
 
 
+def fsdp2_set_grad(param: Tensor, values: Tensor) -> None:
+    """From this rank's part, flat."""
+    param.grad = torch.empty_like(param)
+    flat_shard(param.grad).copy_(values)
+
+
 def tile_of(param: Any) -> list[Span]:
     """Where this rank's part of a DTensor lies in each dimension, as distributed checkpoints see it."""
     (chunk,) = param.__create_chunk_list__()
@@ -173,6 +187,13 @@ class FlatUnit:
     def shard(self) -> Tensor:
         # FSDP names the shard at the first forward. Until then the flat parameter is the shard.
         return getattr(self.flat, "_local_shard", self.flat.data) if self.sharded else self.flat.data
+
+    def reshard(self) -> None:
+        """After a forward pass with no backward, the root keeps its gathered weights."""
+        if hasattr(self.flat, "_local_shard"):
+            self._handle.reshard(self.sharded)
+            self._handle.post_reshard()
+            self._handle._prefetched = False
 
     def members(self) -> Iterator[FlatMember]:
         flat, offset, starts = self.flat, 0, []

@@ -57,7 +57,9 @@ class FlatModel:
             taken = [shard for shard in shards if shard.param in trained]
             self._gradients = whole_gradients(taken, dtypes, topology, first.device, lockstep=True)
         name = "fully sharded FSDP1" if spans_world else "hybrid FSDP1" if first.sharded else "FSDP1 with no sharding"
+        self._readers = readers
         options = {"name": name, "replicated": not spans_world, "check": self._require_reduced}
+        options |= {"reshard": self._reshard, "set_grad": self._set_grad}
         self.layout = build_layout(
             model, shards, self._gradients, topology, first.device, first.reduce_dtype, **options
         )
@@ -71,6 +73,15 @@ class FlatModel:
     def _note(self, index: int) -> None:
         """The communication hook is not told which unit calls it. This runs just before it does."""
         self._current = self._units[index]
+
+    def _reshard(self) -> None:
+        for unit in self._units:
+            if unit.flat.grad is None:  # Or else backward has done it.
+                unit.reshard()
+
+    def _set_grad(self, shard: Shard, values: Tensor) -> None:
+        if (gradient := self._readers[shard.name]()) is not None:
+            gradient.copy_(values)
 
     def _require_reduced(self) -> None:
         for unit in self._units:

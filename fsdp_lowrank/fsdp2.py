@@ -79,6 +79,7 @@ def _flat_layout(
         replicated=False,
         is_current=_torch.fsdp2_is_unchanged(groups),
         check=_collect_once(taken, gradients),
+        set_grad=lambda shard, values: _torch.fsdp2_set_grad(shard.param, values),
     )
     _take_before_reduce_scatter(model, taken, gradients, as_a_term_of_the_mean, layout.patches)
     if topology.nodes > 1:

@@ -72,6 +72,11 @@ def hybrid_layout(
             if node is not None and (frozen_too or param in trained):
                 _torch.flat_shard(param).copy_(tilings[param].to_tile(copy, node))
 
+    def set_grad(shard: Shard, values: Tensor) -> None:
+        if node is not None and shard.param in copies:
+            values = tilings[shard.param].to_tile(values, node)
+        _torch.fsdp2_set_grad(shard.param, values)
+
     shards = [shard_of(param) for param in params]
     taken, patches = [shard for shard in shards if shard.param in trained], Patches()
     for group in filter(_torch.fsdp2_replicas, groups):
@@ -98,6 +103,7 @@ def hybrid_layout(
         is_current=_torch.fsdp2_is_unchanged(groups),
         fetch_weights=fetch_weights,
         weights_changed=weights_changed,
+        set_grad=set_grad,
         patches=patches,
     )
 

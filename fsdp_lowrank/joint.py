@@ -1,25 +1,29 @@
 """Several optimizers of one model, such as Muon beside AdamW, as one of lowrank's: a step is one exchange."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from lowrank_core import LowRankError
+from lowrank_core import LowRankError, watch
+from lowrank_core.binding import Groups
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.storage import state_dicts
 
+from . import _torch
 from .optimizer import WrappedOptimizer
-
-Groups = list[dict[str, Any]]
 
 
 class Joint(WrappedOptimizer):
     """It has the groups of all its members, and takes the step when the last of them asks for it."""
 
-    def __init__(self, optimizers: Sequence[Any], **settings: Any) -> None:
-        """`optimizers` turn into its members."""
+    def __init__(self, optimizers: Sequence[Any], as_they_are: Container[Any] = (), **settings: Any) -> None:
+        """`optimizers` turn into its members. With local steps, some may go on to step `as_they_are`."""
+        twins = {each: _torch.twin_of(each) for each in optimizers if each in as_they_are}
+        self.nodes_own = list(twins.values())
         self._asked: dict[Member, Groups] = {}
         self._unscaled: set[Member] = set()
         self._arrivals = 0
@@ -28,6 +32,16 @@ class Joint(WrappedOptimizer):
         for each in optimizers:
             each.__class__ = Member
             Member.__init__(each, self)
+        for member, twin in twins.items():
+            twin.param_groups, twin.state = member.param_groups, defaultdict(dict, twin.state)
+            watch.NODES_OWN.add(twin)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """The options of a script's own optimizer are not lowrank's to check."""
+        if any(param_group is group for each in self.nodes_own for group in each.param_groups):
+            self.param_groups.append(param_group)
+        else:
+            super().add_param_group(param_group)
 
     def places_of(self, member: "Member") -> list[int]:
         """Of its groups, among all."""
@@ -67,7 +81,7 @@ class Joint(WrappedOptimizer):
             super().zero_grad()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"members": self.members, "_asked": {}, "_unscaled": set()}
+        return super().__getstate__() | {"members": self.members, "_asked": {}, "_unscaled": set(), "_arrivals": 0}
 
     def _hyperparameters(self) -> Groups:
         groups = list(self.param_groups)
@@ -100,6 +114,12 @@ class Member(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad()
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        return self.optimizer.shared_weights()
+
+    def synchronize(self) -> None:
+        self.optimizer.synchronize()
 
     def detach(self) -> None:
         """All members let go of the model together."""

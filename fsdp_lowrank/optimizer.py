@@ -1,6 +1,8 @@
 """`wrap`, and the optimizer that it returns."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +78,7 @@ class WrappedOptimizer(LowRankOptimizer):
         require_agreement({"the way that the model is sharded": kind})
         if kind == "fsdp2":
             reshard(model)
-            layout = fsdp2_layout(model, trained, node_size)
+            layout = replace(fsdp2_layout(model, trained, node_size), reshard=partial(reshard, model))
         elif kind == "fsdp1":
             self.flat_model = FlatModel(model, trained, node_size)
             layout = self.flat_model.layout
@@ -114,7 +116,7 @@ class WrappedOptimizer(LowRankOptimizer):
             raise LowRankError("The model was sharded after fsdp_lowrank.wrap. Call wrap last.")
         if self.flat_model is not None:
             self.flat_model.require_hook()
-        self.engine.backward_ended()
+        self.engine.before_forward()
 
 
 def use_device_of(model: nn.Module) -> None:

@@ -12,24 +12,24 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import gather_json, on_every_rank
-from lowrank_core.optimizer import GROUP_SETTINGS, adamw_groups
+from lowrank_core.optimizer import GROUP_SETTINGS, LowRankOptimizer, adamw_groups
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.settings import read_settings
 from lowrank_core.watch import is_dense, parameters_of
 
 from . import _huggingface, _torch, distributed_checkpoint
 from .fsdp2 import reshard
-from .joint import Joint
+from .joint import Joint, Member
 from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
-from .waiting import KINDS, Waiting, refuse_dense_step
+from .waiting import KINDS, Waiting, has_stock_step, refuse_dense_step
 
 
 def enable(**settings: Any) -> ExitStack:
     """From here on, each `torch.optim.AdamW` or `Muon` turns into lowrank's optimizer once its model is sharded.
 
     That is at the end of `Accelerator.prepare`, or else at the first forward pass. It keeps its parameter groups and
-    its scheduler. Any other optimizer raises an error when it steps. A `with` block on the result limits which
-    optimizers are replaced; they stay lowrank's after it.
+    its scheduler. Any other optimizer raises an error when it steps; but with `local_steps`, it becomes the node's
+    own. A `with` block on the result limits which optimizers are replaced; they stay lowrank's after it.
     """
     read_settings(settings)
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
@@ -43,9 +43,10 @@ def enable(**settings: Any) -> ExitStack:
 
     def init(stock: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
-        takeover.wait_for_model(optimizer)
+        if not isinstance(optimizer, LowRankOptimizer | Member):
+            takeover.wait_for_model(optimizer)
 
-    for kind in KINDS:
+    for kind in (torch.optim.Optimizer,) if settings.get("local_steps") else KINDS:
         patches.around(kind, "__init__")(init)
 
     if importlib.util.find_spec("accelerate"):
@@ -124,23 +125,32 @@ class _Takeover:
             raise LowRankError(
                 "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
             )
-        for each in optimizers:
-            if not any(type(each).step is kind.step for kind in KINDS):
+        as_they_are = [each for each in optimizers if self._settings.get("local_steps") and not _is_plain(each)]
+        replaced = [each for each in optimizers if each not in as_they_are]
+        for each in replaced:
+            if not has_stock_step(each):
                 warnings.warn(f"lowrank replaces {type(each).__name__}, whose own step() will not run.", stacklevel=1)
-        groups = [group for each in optimizers for group in adamw_groups(each)]
-        if any(isinstance(each, torch.optim.Muon) for each in optimizers):
-            return self._with_muon(optimizers)
-        if len(optimizers) > 1:
-            return Joint(optimizers, **self._settings)
+        groups = [group for each in replaced for group in adamw_groups(each)]
+        if any(isinstance(each, torch.optim.Muon) for each in replaced):
+            return Joint(optimizers, as_they_are, **self._with_muon(replaced))
+        if len(optimizers) > 1 or as_they_are:
+            return Joint(optimizers, as_they_are, **self._settings)
         (adamw,) = optimizers
         adamw.__class__ = WrappedOptimizer
         WrappedOptimizer.__init__(adamw, groups, **self._settings)
         return adamw
 
-    def _with_muon(self, optimizers: list[Any]) -> Joint:
+    def _with_muon(self, optimizers: list[Any]) -> dict[str, Any]:
+        """Marks their groups, and returns the settings."""
         if self._settings.get("rule", "muon") != "muon" or "momentum" in self._settings:
             raise LowRankError("'rule' and 'momentum' are taken from the script's Muon. Remove them from the settings.")
         for each in optimizers:
             for group in each.param_groups:
                 group["use_muon"] = isinstance(each, torch.optim.Muon)
-        return Joint(optimizers, **self._settings | {"rule": "muon"})
+        return self._settings | {"rule": "muon"}
+
+
+def _is_plain(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether lowrank's own AdamW or Muon does just what it would."""
+    has_options = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
+    return has_stock_step(optimizer) and not has_options

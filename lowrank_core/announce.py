@@ -31,9 +31,13 @@ def announce(engine: Engine) -> None:
     layout, plan, topology = engine.layout, engine.plan, engine.layout.topology
     compressed = sum(matrix.numel for matrix in plan.matrices.values()) / sum(s.info.numel for s in engine.shards)
     dtype = str(layout.gradient_dtype).removeprefix("torch.")
+    local_steps = engine.settings.local_steps
+    how = f"{local_steps} local steps" if local_steps else f"{compressed:.1%} of the weights compressed"
+    own = dict.fromkeys(type(role.optimizer).__name__ if role.optimizer else None for role in engine.roles.values())
+    rules = " and ".join(name or engine.settings.rule for name in own)
     line = (
         f"lowrank is on: {layout.name}, {topology.nodes} × {topology.node_size} ranks (nodes × ranks in each), rule "
-        f"{engine.settings.rule}, {compressed:.1%} of the weights compressed. Planned between nodes: "
+        f"{rules}, {how}. Planned between nodes: "
         f"{plan.all_reduce_bytes / plan.average_bytes:.3g}× fewer gradient bytes than an all-reduce in {dtype}"
     )
     if topology.nodes == 1:
@@ -41,7 +45,7 @@ def announce(engine: Engine) -> None:
     elif not layout.replicated:
         line += ", and all gathers of weights"
     print(f"{line}.", file=sys.stderr, flush=True)
-    if not engine.matrices:
+    if not engine.matrices and not local_steps:
         warnings.warn(
             "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "
             "The 'compress' setting names matrices to compress all the same.",

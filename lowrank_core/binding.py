@@ -1,13 +1,14 @@
 """An optimizer's hold on a model. An engine is made for one set of parameters, and replaced when that set changes."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .comm.agreement import gather_json, on_every_rank, require_agreement
 from .engine import handover
@@ -18,8 +19,10 @@ from .engine.parts import Role
 from .engine.vote import Intent, Vote
 from .errors import LowRankError
 from .layout.shard import Layout, Shard
+from .local.engine import LocalEngine
 from .planning.budget import Plan, make_plan, plan_with_ranks
 from .planning.parcels import natural_order
+from .planning.syncs import SyncPlan, plan_syncs
 from .settings import Settings
 
 LayOut = Callable[[Collection[Tensor]], Layout]
@@ -30,9 +33,11 @@ Places = Mapping[Tensor, tuple[int, int]]
 
 
 class Binding:
-    def __init__(self, groups: Callable[[], Groups], settings: Settings, lay_out: LayOut) -> None:
-        """Collective. `groups` gives the optimizer's parameter groups, as they are then."""
-        self._groups, self._settings, self._lay_out = groups, settings, lay_out
+    def __init__(
+        self, groups: Callable[[], Groups], settings: Settings, lay_out: LayOut, nodes_own: Sequence[Optimizer]
+    ) -> None:
+        """Collective. `groups` gives the optimizer's parameter groups, as they are then. `nodes_own` step some."""
+        self._groups, self._settings, self._lay_out, self._nodes_own = groups, settings, lay_out, nodes_own
         self._set_aside: dict[Tensor, Kept] = {}
         """The state of parameters that are frozen for now, in host memory."""
         self._names: dict[Tensor, str] = {}
@@ -111,6 +116,8 @@ class Binding:
 
     def _follow(self, wanted: set[Tensor]) -> None:
         old, was_open = self.engine, self.is_open
+        if was_open:
+            old.synchronize()
         current = handover.kept_by(old)
         kept = self._set_aside | current
         if was_open:
@@ -132,7 +139,7 @@ class Binding:
         self.close()
         self.engine = self._build(trained, places, kept, old.stats.steps)
         self.is_open = True
-        handover.inherit_run(self.engine, old)
+        self.engine.follow(old)
 
     @torch.no_grad()
     def _build(self, trained: Collection[Tensor], places: Places, kept: Mapping[Tensor, Kept], steps: int) -> Engine:
@@ -148,10 +155,15 @@ class Binding:
                 placed = {s.name: places[s.param] for s in shards if s.param in places and s not in reshaped}
                 plan = self._plan(shards, {name: rank for name, (rank, _) in placed.items()}, kept, layout)
             missed = {name: count for name, (_, count) in placed.items()}
-            roles = {shard.name: Role(group_of[shard.param], missed.get(shard.name, steps)) for shard in shards}
+            own = {param: each for each in self._nodes_own for group in each.param_groups for param in group["params"]}
+            roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), own.get(s.param)) for s in shards}
             require_agreement({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             require_agreement({f"the group of {name}": role.group for name, role in roles.items()})
-            engine = Engine(layout, plan, self._settings, roles)
+            engine = (
+                LocalEngine(layout, plan, self._settings, roles)
+                if isinstance(plan, SyncPlan)
+                else Engine(layout, plan, self._settings, roles)
+            )
             engine.connect()
             on_failure.pop_all()
         if reshaped and steps:
@@ -181,6 +193,14 @@ class Binding:
     def _plan(self, shards: list[Shard], ranks: dict[str, int], kept: Mapping[Tensor, Kept], layout: Layout) -> Plan:
         infos = sorted((shard.info for shard in shards), key=natural_order)
         element_size = layout.gradient_dtype.itemsize
+        if self._settings.local_steps is not None:
+            if not layout.replicated and layout.topology.nodes > 1:
+                raise LowRankError(
+                    f"With local steps each node trains a whole model, but this one is {layout.name}, across "
+                    f"{layout.topology.nodes} nodes. Give FSDP a mesh of (nodes, ranks_per_node), for FSDP1 with "
+                    "HYBRID_SHARD. If all these ranks are one node, set 'node_size' to their number."
+                )
+            return plan_syncs(infos, self._settings, element_size)
         if len(ranks) < len(shards):
             # With those that are frozen for now, which the settings' patterns may name.
             known = {each.info.name: each.info for each in kept.values()} | {info.name: info for info in infos}

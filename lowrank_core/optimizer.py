@@ -1,14 +1,15 @@
 """The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import watch
+from . import trainer, watch
 from .announce import announce, check_release
 from .binding import Binding, LayOut
 from .comm.agreement import gather_json, on_every_rank, require_agreement
@@ -19,7 +20,7 @@ from .errors import LowRankError
 from .method import muon
 from .patches import LIBRARY_PATCHES
 from .settings import Settings, check_muon_options, read_settings
-from .stats import Stats, add_stats_to_trainer_logs
+from .stats import Stats
 from .storage import pieces, state_dicts
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -43,6 +44,8 @@ def adamw_groups(adamw: torch.optim.Optimizer) -> list[dict[str, Any]]:
 class LowRankOptimizer(torch.optim.Optimizer):
     stands_in = False
     """Whether it has replaced a script's own optimizer, whose checkpoints it may be given."""
+    nodes_own: Sequence[torch.optim.Optimizer] = ()
+    """With local steps, the script's optimizers that step some of its groups."""
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         check_release("torch", torch.__version__)
@@ -114,11 +117,23 @@ class LowRankOptimizer(torch.optim.Optimizer):
         older = watch.training(model.parameters())
         for each in older:
             each.make_way()  # It can take the model back if this one is refused.
-        self._binding = Binding(lambda: self.param_groups, self.settings, lay_out)
+        self._binding = Binding(lambda: self.param_groups, self.settings, lay_out, self.nodes_own)
         for each in older:
             each.detach()
         self._take_hold()
         announce(self.engine)
+
+    def shared_weights(self) -> AbstractContextManager[None]:
+        """Inside this block the model has the weights that all nodes agree on. For all ranks of a node together.
+
+        Nothing crosses between nodes. Without local steps, the model always has them.
+        """
+        return self.engine.showing_shared_weights() if self in watch.ATTACHED else nullcontext()
+
+    def synchronize(self) -> None:
+        """On every rank. With local steps, give all nodes the mean of their weights, as at the end of a run."""
+        if self in watch.ATTACHED:
+            self.engine.synchronize()
 
     def detach(self) -> None:
         """Give the model back as it was, on every rank. Gradients that no step has used are dropped.
@@ -130,6 +145,11 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def make_way(self) -> None:
         """For a dense optimizer of the same parameters. If this one steps after all, it takes the model back."""
+        self.synchronize()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """With no collective."""
         if self._binding is not None and self in watch.ATTACHED:
             watch.ATTACHED.remove(self)
             self._binding.close()
@@ -156,7 +176,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def _patch_libraries(self) -> None:
         watch.watch_other_optimizers_and_loads()
-        add_stats_to_trainer_logs()
+        trainer.redirect()
 
     @torch.no_grad()
     def _prepare(self, commits: bool = False) -> Averages:
@@ -169,19 +189,17 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def _commit(self) -> None:
         averages, groups, self._saved = self._prepare(commits=True), self._hyperparameters(), {}
         if not averages.vote.intent.has_gradient:
-            self.engine.end_step()
-            self._forget_step()
+            self.engine.commit_nothing()
             self.step_was_skipped = False
             warnings.warn(
                 "optimizer.step() found no gradient on any rank, and changed nothing. Call it after backward(), with "
                 "no zero_grad() or other step() between the two, and check that the loss depends on its parameters.",
                 stacklevel=1,
             )
-            return
-        self.step_was_skipped = not self.engine.commit(averages, groups)
+        else:
+            self.step_was_skipped = not self.engine.commit(averages, groups)
         self._forget_step()
-        if not self.step_was_skipped:
-            watch.require_synchronised(self.engine)
+        watch.require_synchronised(self.engine)
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
         """For the step that is being committed."""

@@ -23,6 +23,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "wire_bits": 16,
     },
 }
+LOCAL_MOMENTUM = 0.8
+"""Muon's default with local steps, where the outer momentum supplies the rest."""
+MOST_LOCAL_STEPS = 1000
+_OF_LOCAL_STEPS = ("sync_delay", "outer_lr", "outer_momentum")
+_OF_CORES = (
+    *("rank", "embedding_rank", "refresh_every", "embedding_refresh_every"),
+    *("scale", "embedding_scale", "residual", "equalize", "compress"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,13 @@ class Settings:
     dense: tuple[str, ...] = ()
     """Patterns of parameter names to leave dense."""
 
+    local_steps: int | None = None
+    """Nodes train by themselves, and each part of the model is synced once in this many steps."""
+    sync_delay: int | None = None
+    """Steps from when a sync leaves until it lands."""
+    outer_lr: float = 0.8
+    outer_momentum: float = 0.6
+
     node_size: int | None = None
     """Ranks that share a fast link."""
     offload: bool = False
@@ -92,8 +107,8 @@ _PATTERNS = (
 )
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
-    **dict.fromkeys(["eps", "scale", "embedding_scale"], _POSITIVE),
-    **dict.fromkeys(["rank", "embedding_rank", "node_size"], _whole(1)),
+    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr"], _POSITIVE),
+    **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay"], _whole(1)),
     **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
     **dict.fromkeys(["check_every", "seed"], _whole(0)),
     **dict.fromkeys(["residual", "equalize", "offload"], _FLAG),
@@ -103,7 +118,9 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         "two numbers from 0 to below 1, such as [0.9, 0.999]",
     ),
     "rule": (lambda v: v in ("adam", "muon"), "'adam' or 'muon'"),
-    "momentum": (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.95"),
+    **dict.fromkeys(
+        ["momentum", "outer_momentum"], (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.8")
+    ),
     "compression": (lambda v: _number(v) and v > 1, "a number above 1, such as 30"),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
@@ -149,4 +166,27 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         )
     if "momentum" in values and values.get("rule") != "muon":
         raise LowRankError("'momentum' is Muon's. Set 'rule' to 'muon' too, or give Adam's as the first of 'betas'.")
-    return Settings(**{**PRESETS[values.get("preset", "default")], **values})
+    values = PRESETS[values.get("preset", "default")] | values
+    return Settings(**_local_defaults(values) | values)
+
+
+def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses the settings that would have no effect, with local steps or without."""
+    local_steps = values.get("local_steps")
+    if local_steps is None:
+        if unused := [key for key in _OF_LOCAL_STEPS if key in values]:
+            raise LowRankError(f"{unused[0]!r} belongs to local steps. Set 'local_steps' too, or remove it.")
+        return {}
+    if unused := [key for key in _OF_CORES if key in values]:
+        source = "the preset" if unused[0] in PRESETS[values.get("preset", "default")] else "it"
+        raise LowRankError(
+            f"{unused[0]!r} is for cores, and local steps send none. Remove {source}: 'compression' sets the traffic."
+        )
+    if local_steps > MOST_LOCAL_STEPS:
+        raise LowRankError(f"'local_steps' is {local_steps}. It must be at most {MOST_LOCAL_STEPS}.")
+    if values.get("sync_delay", 0) > local_steps:
+        raise LowRankError(
+            f"'sync_delay' is {values['sync_delay']}, but a part's sync must land before its next one leaves. Set it "
+            f"to at most 'local_steps', which is {local_steps}."
+        )
+    return {"sync_delay": min(local_steps, max(2, local_steps // 4)), "momentum": LOCAL_MOMENTUM}

@@ -1,6 +1,6 @@
 """Ranges of a flattened tensor. Every back end's shards are such ranges, and may start or end inside a row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -30,6 +30,10 @@ class Span(NamedTuple):
     def within(self, outer: "Span") -> "Span":
         """The same elements, counted from the start of `outer`."""
         return Span(self.start - outer.start, self.stop - outer.start)
+
+    def blocks(self, most: int) -> Iterator["Span"]:
+        """Consecutive spans of at most `most` elements."""
+        return (Span(start, min(start + most, self.stop)) for start in range(self.start, self.stop, most))
 
     def whole_rows(self, width: int) -> "Span":
         """The smallest span of whole rows that holds this one."""

@@ -1,10 +1,7 @@
 """What the optimizer reports about its run."""
 
-import sys
 from dataclasses import dataclass, field
 from typing import Any
-
-from .patches import LIBRARY_PATCHES
 
 
 @dataclass
@@ -26,6 +23,8 @@ class Stats:
     """Of the last step's averaged gradient, before clipping."""
     captured: dict[str, float] = field(default_factory=dict)
     """For each matrix, an estimate of the share of its gradient that a basis catches."""
+    rejected_syncs: int = 0
+    """With local steps, those that were left out because a node's delta was wild or not finite."""
 
     @property
     def bytes_sent(self) -> float:
@@ -46,15 +45,3 @@ def innermost(optimizer: Any) -> Any:
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-def add_stats_to_trainer_logs() -> None:
-    """If the program has imported Trainer, its lines with a loss gain `Stats.logs`."""
-    if (module := sys.modules.get("transformers.trainer")) and LIBRARY_PATCHES.is_first("Trainer.log"):
-
-        @LIBRARY_PATCHES.around(module.Trainer, "log")
-        def log(stock: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            stats = getattr(innermost(trainer.optimizer), "stats", None)
-            if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
-                logs.update(stats.logs())
-            stock(trainer, logs, *args, **kwargs)

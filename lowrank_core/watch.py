@@ -18,6 +18,8 @@ from .patches import LIBRARY_PATCHES
 
 ATTACHED: "weakref.WeakSet[Any]" = weakref.WeakSet()
 """lowrank's optimizers that have a hold on a model."""
+NODES_OWN: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+"""Scripts' optimizers that lowrank steps, with local steps."""
 
 
 def training(params: Iterable[Tensor]) -> list[Any]:
@@ -33,7 +35,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def is_dense(optimizer: Optimizer) -> bool:
     """Whether it reads `.grad` itself: it is not lowrank's, and it does not pass its step on to optimizers in it."""
     members = [value[0] if isinstance(value, list | tuple) and value else value for value in vars(optimizer).values()]
-    return not hasattr(optimizer, "make_way") and not any(isinstance(member, Optimizer) for member in members)
+    is_ours = hasattr(optimizer, "make_way") or optimizer in NODES_OWN
+    return not is_ours and not any(isinstance(member, Optimizer) for member in members)
 
 
 def watch_other_optimizers_and_loads() -> None:
@@ -61,7 +64,7 @@ def _refuse_a_step_without_gradients(optimizer: Optimizer, args: Any, kwargs: An
 
 def _note_the_load(load_state_dict: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     for ours in training(module.parameters()):
-        ours.engine.masters.before_weights_are_loaded()
+        ours.engine.before_weights_are_loaded()
     return load_state_dict(module, *args, **kwargs)
 
 
@@ -71,13 +74,13 @@ def require_synchronised(engine: Engine) -> None:
     It looks at their weights, so a script that averages them itself passes. That waits for the device, so it is done
     only when the step's number is a power of two or a multiple of `check_every`.
     """
-    step, every = engine.stats.steps, engine.settings.check_every
-    others = [shard for shard in engine.layout.shards if shard.name not in engine.roles]
+    step, every = engine.common_steps, engine.settings.check_every
+    others = [shard for shard in engine.layout.shards if shard.name not in engine.roles and shard.param.requires_grad]
     if not others or not every or (step.bit_count() != 1 and step % every):
         return
     engine.layout.fetch_weights()
     seen: dict[tuple[str, int, int], int] = {}
-    for theirs in gather_json([_fingerprint(shard) for shard in others if shard.param.requires_grad]):
+    for theirs in gather_json(list(map(_fingerprint, others))):
         for name, start, stop, total in theirs:
             if seen.setdefault((name, start, stop), total) != total:
                 raise LowRankError(

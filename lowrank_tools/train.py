@@ -151,6 +151,8 @@ def _export(trainee: Trainee, config: Any, corpus: Corpus, folder: Path) -> None
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
+    if not trainee.setup.dense:
+        trainee.optimizer.synchronize()  # A resumed run may have had no step left.
     weights = trainee.weights()
     with on_every_rank():
         if world_rank() == 0:

@@ -62,14 +62,16 @@ def set_state_dict_type(module, kind, config=None, *args, stock=FullyShardedData
 
 
 @contextmanager
-def route(name, hybrid=False):
+def route(name, hybrid=False, **settings):
     """Switches lowrank on as a user would, and gives Trainer's arguments."""
     with fresh(), ExitStack() as stack:
         if name.startswith("zero"):
             zero = {"stage": int(name[-1]), "stage3_gather_16bit_weights_on_model_save": True}
-            yield {"deepspeed": copy.deepcopy(CONFIG) | {"zero_optimization": zero}}
+            config = copy.deepcopy(CONFIG) | {"zero_optimization": zero}
+            config["optimizer"]["params"] |= settings
+            yield {"deepspeed": config}
             return
-        stack.enter_context(fsdp_lowrank.enable())
+        stack.enter_context(fsdp_lowrank.enable(**settings))
         if name == "ddp":
             yield {}
             return

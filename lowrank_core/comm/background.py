@@ -18,25 +18,31 @@ class Background:
         self._stream = self._streams.Stream(device)
         self._threads = ThreadPoolExecutor(threads, "lowrank") if threads else None
         self._producers: set[Any] = set()
-        self._unfinished: list[Future[None]] = []
+        self._unfinished: list[Future[Any]] = []
         self._failure: BaseException | None = None
 
     def follow_current_stream(self) -> None:
         """The next job will see all that has been queued on this stream by then."""
         self._producers.add(self._streams.current_stream(self._device))
 
-    def submit(self, job: Callable[[], None]) -> "Future[None]":
+    def submit(self, job: Callable[[], None]) -> "Future[Any]":
         self.follow_current_stream()
         inputs_ready = [stream.record_event() for stream in self._producers]
         self._producers.clear()
-        future: Future[None] = Future()
+        future: Future[Any] = Future()
         if self._threads is None:
-            self._run(job, inputs_ready)
-            future.set_result(None)
+            future.set_result(self._run(job, inputs_ready))
         else:
             future = self._threads.submit(self._run, job, inputs_ready)
-            self._unfinished.append(future)
+            self._unfinished = [*(each for each in self._unfinished if not each.done()), future]
         return future
+
+    def wait_for(self, future: "Future[Any]") -> None:
+        """As `wait`, but only for what `submit` gave for one job."""
+        finished = future.result()
+        if self._failure is not None:
+            raise self._failure
+        self._streams.current_stream(self._device).wait_event(finished)
 
     def wait(self) -> None:
         """What the caller does from here on comes after all jobs. Raises what a job raised."""
@@ -46,15 +52,18 @@ class Background:
             raise self._failure
         self._streams.current_stream(self._device).wait_stream(self._stream)
 
-    def _run(self, job: Callable[[], None], inputs_ready: list[Any]) -> None:
+    def _run(self, job: Callable[[], None], inputs_ready: list[Any]) -> Any:
+        """Returns an event that follows the job."""
         if self._failure is not None:  # This job's collectives would meet those of the job that failed.
-            return
+            return None
         try:
             with self._streams.stream(self._stream):
                 for event in inputs_ready:
                     self._stream.wait_event(event)
                 job()
+                return self._stream.record_event()
         except BaseException as error:
             self._failure = error
             if self._threads is None:
                 raise
+            return None

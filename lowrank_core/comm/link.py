@@ -1,7 +1,7 @@
 """All that crosses between nodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -49,8 +49,8 @@ class Link(ABC):
     node: int
 
     @abstractmethod
-    def start(self, message: Message, channel: int) -> None:
-        """Begin to average `message`, without waiting. Those under way at once have different channels."""
+    def start(self, message: Message, channel: int) -> Callable[[], None]:
+        """Begin to average `message`, and give what waits for its reply. Those under way have different channels."""
 
     @abstractmethod
     def wait(self) -> None:
@@ -64,18 +64,19 @@ class Link(ABC):
 class ProcessGroupLink(Link):
     """Among the fixed members of a process group."""
 
-    def __init__(self, group: Group, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, group: Group, device: torch.device, dtype: torch.dtype, channels: int = CHANNELS) -> None:
         self.nodes, self.node = size(group), position(group)
         self._group, self._dtype = group, dtype
-        self._background = Background(device, threads=CHANNELS if over_gloo(group, device) else 0)
+        self._background = Background(device, threads=channels if over_gloo(group, device) else 0)
         self._teams, stride = [], 1
         for members in team_sizes(self.nodes):
             first = self.node - self.node // stride % members * stride
             self._teams.append(range(first, first + members * stride, stride))
             stride *= members
 
-    def start(self, message: Message, channel: int) -> None:
-        self._background.submit(partial(self._exchange, message, message.encoded(), channel * TAGS_A_CHANNEL))
+    def start(self, message: Message, channel: int) -> Callable[[], None]:
+        job = partial(self._exchange, message, message.encoded(), channel * TAGS_A_CHANNEL)
+        return partial(self._background.wait_for, self._background.submit(job))
 
     def wait(self) -> None:
         self._background.wait()

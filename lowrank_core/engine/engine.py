@@ -3,8 +3,10 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from statistics import fmean
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from lowrank_core.comm.message import Message
 from lowrank_core.errors import explaining_first_contact
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
+from lowrank_core.method.wild import LARGEST_NORM
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.settings import Settings
@@ -28,19 +31,22 @@ from .pending import PendingStep
 from .rule import Hyperparameters
 from .vote import Intent
 
-LARGEST_NORM = 1e15
-"""Beyond this, squares overflow fp32."""
-
 
 def is_finite(norm: float) -> bool:
     return norm < LARGEST_NORM
 
 
 class Engine:
+    """It averages the gradients over all nodes at every step, so the model's weights are always the shared ones."""
+
+    parts_kind: ClassVar[type[Parts]] = Parts
+
     def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
         """Collective in the node. `roles` names the parameters to train."""
         self.layout, self.plan, self.settings, self.roles = layout, plan, settings, roles
-        self.parts = Parts(layout, plan, settings, roles)
+        self.parts = self.parts_kind(layout, plan, settings, roles)
+        self.link = self.parts.link
+        """To the other nodes."""
         self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
         kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
         missed = [self._role(batch.shards).missed for batch in self.matrices]
@@ -57,7 +63,7 @@ class Engine:
 
     def connect(self) -> None:
         """Collective. Reach the other nodes, as a step will, and take the first one's weights where they differ."""
-        link, weights = self.parts.link, []
+        link, weights = self.link, []
         with explaining_first_contact(world_rank()):
             link.start(Message(torch.zeros(1, dtype=torch.float64, device=self.layout.device)), 0)
             link.wait()
@@ -66,6 +72,14 @@ class Engine:
             weights = [shard.weight() for shard in self.layout.shards if shard.name not in self.roles]
         link.reconcile([*self.shared_state(), *weights])
         self.layout.weights_changed(True)
+
+    @property
+    def common_steps(self) -> int:
+        """A count that is the same on every node."""
+        return self.stats.steps
+
+    def before_forward(self) -> None:
+        self.backward_ended()
 
     def backward_ended(self) -> None:
         """This rank's backward pass, if one was under way, is over or has failed."""
@@ -100,6 +114,35 @@ class Engine:
         self.end_step()
         return applies
 
+    def commit_nothing(self) -> None:
+        """In the place of `commit`, for a step in which no rank had a gradient."""
+        self.end_step()
+
+    def synchronize(self) -> None:
+        """Collective. Give every node the same weights, with all steps so far in them."""
+
+    def showing_shared_weights(self) -> AbstractContextManager[None]:
+        """Collective in the node."""
+        return nullcontext()
+
+    def exported(self, shard: Shard) -> Tensor:
+        """A copy of this rank's span of a shared weight, at full precision in host memory."""
+        return self.masters.read(shard)
+
+    def holds_own(self, shard: Shard) -> bool:
+        """Whether the state that was just loaded has this weight, which a checkpoint's must then not replace."""
+        return False
+
+    def before_weights_are_loaded(self) -> None:
+        self.masters.before_weights_are_loaded()
+
+    def weights_were_restored(self) -> None:
+        """From one of lowrank's checkpoints, on every rank."""
+
+    def node_state(self) -> dict[Shard, dict[str, Tensor]]:
+        """Writable: the moments that are this node's alone, on this rank's span of each weight."""
+        return {}
+
     def discard(self) -> None:
         """Forget this rank's gradients. Other ranks need not do the same."""
         self.arrivals.clear()
@@ -127,6 +170,12 @@ class Engine:
         vars(self.stats).update(vars(stats))
         self.peak_norm = peak_norm
         self.expected_clip, self.expected_loss_scale = expected_clip, expected_loss_scale
+
+    def follow(self, old: "Engine") -> None:
+        """Go on with the run of the engine that this one replaces."""
+        self.stats = old.stats
+        self.resume(old.stats, old.expected_clip, old.expected_loss_scale, old.peak_norm)
+        self.habits.resume(old.habits.recent_passes, old.habits.holding_steps)
 
     def close(self) -> None:
         """Let go of the model and of the process groups. The state can still be read."""
@@ -174,7 +223,7 @@ class Engine:
         return Request(name, tasks, factor, self.schedule.adapts_at(step))
 
     def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
-        stats, offload = self.stats, self.parts.workspace.offload
+        stats = self.stats
         stats.steps += 1
         self.layout.fetch_weights()
         self.masters.drop_stale_remainders()
@@ -184,17 +233,21 @@ class Engine:
             batch.commit(task, arrival, groups[self._role(batch.shards).group], self.masters)
             stats.refreshes += 0 if task.side is None else len(batch.shards)
         for dense, gradients in averages.dense.items():
-            group, missed = self._role(dense.shards)
+            group, missed, _ = self._role(dense.shards)
             dense.commit(gradients.mul_(factor / request.factor), stats.steps - missed, groups[group], self.masters)
-        offload.end_pass()
-        if offload.is_elsewhere(self.shards[0].weight()):
-            offload.wait()  # The framework knows nothing of our streams.
+        self.parts.workspace.offload.end_pass()
 
         self.schedule.advance(stats.steps, [task.side for task in request.tasks.values()])
         if request.with_captured:
             self._adapt(averages.captured)
         if self.settings.check_every and stats.steps % self.settings.check_every == 0:
             self._check_replicas()
+        self._after_weights_changed()
+
+    def _after_weights_changed(self) -> None:
+        offload = self.parts.workspace.offload
+        if offload.is_elsewhere(self.shards[0].weight()):
+            offload.wait()  # The framework knows nothing of our streams.
         self.layout.weights_changed(False)
 
     def _clip(self, norm: float, limit: float | None) -> float:

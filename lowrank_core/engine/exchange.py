@@ -74,6 +74,7 @@ class Exchange:
 
         dense = {batch: message.read(batch)[0].view(shape) for batch, shape in shapes.items()}
         measured = [*dense.values(), *([message.read("norm")[0]] if parts.matrices else [])]
+        measured += [norms * self._request.factor for norms in parts.exact_norms()]
         norms = torch.stack([torch.linalg.vector_norm(values, dtype=torch.float64) for values in measured])
         figures = [torch.linalg.vector_norm(norms)[None]]
         if self._request.with_captured:

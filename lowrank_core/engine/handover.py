@@ -34,7 +34,9 @@ class Kept:
 
 def fields_of(engine: Engine) -> dict[Shard, Fields]:
     """Writable views of this rank's part of each parameter's state."""
-    fields: dict[Shard, Fields] = {}
+    fields: dict[Shard, Fields] = {shard: {} for shard in engine.shards}
+    for shard, state in engine.node_state().items():
+        fields[shard] = {name: (shard.weight_span, values) for name, values in state.items()}
     for batch in engine.parts.batches:
         for index, shard in enumerate(batch.shards):
             fields[shard] = {name: share for state in batch.states for name, share in state.shares(index).items()}
@@ -63,12 +65,6 @@ def inherit_state(engine: Engine, kept: Mapping[Tensor, Kept]) -> None:
             fields[field][1].copy_(tensors[field])
     by_batch = [[kept[shard.param] for shard in batch.shards if shard.param in kept] for batch in engine.matrices]
     engine.schedule.resume([[each.clock for each in batch if each.clock] for batch in by_batch])
-
-
-def inherit_run(engine: Engine, old: Engine) -> None:
-    engine.stats = old.stats
-    engine.resume(old.stats, old.expected_clip, old.expected_loss_scale, old.peak_norm)
-    engine.habits.resume(old.habits.recent_passes, old.habits.holding_steps)
 
 
 def inherit_gradients(engine: Engine, old: Engine) -> None:

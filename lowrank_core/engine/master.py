@@ -55,6 +55,15 @@ class MasterWeights:
         weight = shard.weight().to("cpu", copy=True)
         return self.remainders[shard].cpu() + weight if shard in self.remainders else weight
 
+    def value(self, shard: Shard, span: Span) -> Tensor:
+        """The elements `span` on the device, not to be changed."""
+        local, offload = span.within(shard.weight_span), self._workspace.offload
+        with offload.on_device(local.of(shard.weight()), write_back=False) as weight:
+            if shard not in self.remainders:
+                return weight.clone() if offload.is_elsewhere(shard.weight()) else weight
+            with offload.on_device(local.of(self.remainders[shard]), write_back=False) as remainder:
+                return remainder + weight
+
     def write(self, shard: Shard, master: Tensor) -> None:
         self._workspace.offload.wait()
         self._checksums.pop(shard, None)

@@ -4,8 +4,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from torch import Tensor
+from torch.optim import Optimizer
+
 from lowrank_core.comm.background import Background
-from lowrank_core.comm.collectives import over_gloo
+from lowrank_core.comm.collectives import Group, over_gloo
 from lowrank_core.comm.link import Link, ProcessGroupLink
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.method.norm_sketch import CountSketch, Hashes, bucket_count, draw_hashes
@@ -28,6 +31,8 @@ class Role(NamedTuple):
     """The index of the optimizer's parameter group."""
     missed: int = 0
     """The steps of the run for which it was frozen, or not yet there."""
+    optimizer: Optimizer | None = None
+    """With local steps, the script's own, if that is to step it."""
 
 
 class Parts:
@@ -37,7 +42,7 @@ class Parts:
         trained = [shard for shard in layout.shards if shard.name in roles]
         self.shards = sorted(trained, key=lambda shard: parcels.natural_order(shard.info))
         self.workspace = workspace = Workspace(layout, plan.bits, settings.offload)
-        self.link: Link = ProcessGroupLink(layout.topology.slow, layout.device, layout.dtype)
+        self.link: Link = ProcessGroupLink(self._other_nodes(), layout.device, layout.dtype)
         self.background = Background(layout.device, threads=int(over_gloo(workspace.node, layout.device)))
         """For the node's collectives during backward, and the work between them."""
 
@@ -53,14 +58,10 @@ class Parts:
         self.parcels = [[self.matrices[i] for i in parcel.batches] for parcel in parcels.cut(infos, batches, count)]
 
         compressed = [shard for shard in self.shards if shard.name in plan.matrices]
-        dense = [shard for shard in self.shards if shard.name not in plan.matrices]
-        most = min(DENSE_BATCH_ELEMENTS, workspace.tactics.block_elements)
-        self.dense: list[DenseBatch] = []
-        for shards in _alike(dense, roles, plan, most):
-            kind = DenseMuon if shards[0].name in plan.muon else DenseAdam
-            self.dense.append(kind(shards, layout.gradients, workspace))
+        self.dense = self._dense_batches([shard for shard in self.shards if shard.name not in plan.matrices], roles)
         self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
-        self.masters = MasterWeights(compressed, dense, workspace)
+        small = [shard for shard in self.shards if not self._is_large(shard)]
+        self.masters = MasterWeights(list(filter(self._is_large, self.shards)), small, workspace)
 
         folds = [0, *accumulate(batch.folds for batch in self.matrices)]
         self.first_folds = dict(zip(self.matrices, folds))
@@ -70,6 +71,24 @@ class Parts:
 
     def new_norm_sketch(self) -> CountSketch:
         return CountSketch(self._hashes, self.workspace.dtype)
+
+    def exact_norms(self) -> list[Tensor]:
+        """Of this rank's shares of the gradients that are not sent."""
+        return []
+
+    def _other_nodes(self) -> Group:
+        """That a step's gradients are averaged with."""
+        return self.layout.topology.slow
+
+    def _dense_batches(self, shards: Sequence[Shard], roles: Mapping[str, Role]) -> list[DenseBatch]:
+        most = min(DENSE_BATCH_ELEMENTS, self.workspace.tactics.block_elements)
+        return [
+            (DenseMuon if batch[0].name in self.plan.muon else DenseAdam)(batch, self.layout.gradients, self.workspace)
+            for batch in _alike(shards, roles, self.plan, most)
+        ]
+
+    def _is_large(self, shard: Shard) -> bool:
+        return shard.name in self.plan.matrices
 
 
 def _alike(shards: Sequence[Shard], roles: Mapping[str, Role], plan: Plan, most_elements: int) -> list[list[Shard]]:

@@ -88,6 +88,10 @@ class Layout:
     """Called before shards are read or written. Some are copies, of weights that no flat view can show."""
     weights_changed: Callable[[bool], None] = _nothing
     """Called once shards have been written, with whether those of frozen parameters were too."""
+    reshard: Callable[[], None] = _nothing
+    """Called before shards are written between steps, to drop gathered copies that a forward pass has left."""
+    set_grad: Callable[[Shard, Tensor], None] = _nothing
+    """Fills a parameter's `.grad`, from each rank's values for its span of the weight. Collective in the node."""
     patches: Patches = field(default_factory=Patches)
     """All that the back end has done to the model."""
     gathers: GatherCount = field(default_factory=GatherCount)

@@ -61,6 +61,12 @@ def unsharded_layout(
         share_weights([_flat(copies.get(param, param)) for param in changed], topology.fast)
         copy_each([param.detach() for param in copies], list(copies.values()))
 
+    def set_grad(shard: Shard, values: Tensor) -> None:
+        whole = shard.param.new_empty(shard.info.numel)
+        shard.weight_span.of(whole).copy_(values)
+        share_weights([whole], topology.fast)
+        shard.param.grad = whole.view_as(shard.param)
+
     laid_out = _signature(model)
     layout = build_layout(
         model,
@@ -74,6 +80,7 @@ def unsharded_layout(
         is_current=lambda: _signature(model) == laid_out,
         fetch_weights=fetch_weights,
         weights_changed=weights_changed,
+        set_grad=set_grad,
     )
     for shard in taken:
         layout.patches.keep(gradients.take_from(shard.param, shard.info))

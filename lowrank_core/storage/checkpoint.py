@@ -20,6 +20,7 @@ from lowrank_core.stats import innermost
 
 from . import pieces
 from .folders import SUFFIX, read_newest_save, write_save
+from .parts import assemble, part, require_cover
 
 
 def save_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, extra: Any = None) -> None:
@@ -40,7 +41,7 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
     engine.layout.fetch_weights()
     engine.masters.drop_stale_remainders()
     shards = engine.layout.shards if frozen else engine.shards
-    weights = {shard.name: pieces.part(shard.weight_span, engine.masters.read(shard)) for shard in shards}
+    weights = {shard.name: part(shard.weight_span, engine.exported(shard)) for shard in shards}
     return {
         "format_version": pieces.FORMAT_VERSION,
         "rank": world_rank(),
@@ -87,7 +88,7 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
                     f"{shape} here. Build the model as it was when it was saved."
                 )
             parts[name] = [record["weights"][name] for record in records]
-            pieces.require_cover(parts[name], shard.weight_span, name)
+            require_cover(parts[name], shard.weight_span, name)
         if strict and (unknown := shapes.keys() - {shard.name for shard in layout.shards}):
             raise LowRankError(f"The checkpoint is of a different model: this one has no {min(unknown)}.")
         if optimizer_too:
@@ -102,7 +103,7 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
         if (saved := parts.get(shard.name)) is None:
             return None
         like = torch.empty(0, dtype=saved[0]["values"].dtype, device=shard.weight().device)
-        return pieces.assemble(saved, shard.weight_span, like)
+        return assemble(saved, shard.weight_span, like)
 
     write_weights(optimizer.engine, master_of, records[0]["buffers"])
     return records[0]
@@ -111,10 +112,12 @@ def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, stri
 @torch.no_grad()
 def write_weights(engine: Engine, master_of: Callable[[Shard], Tensor | None], buffers: Mapping[str, Tensor]) -> None:
     """Collective. `master_of` gives this rank's span of a weight, or None for one that keeps its value."""
+    engine.layout.reshard()
     engine.layout.fetch_weights()
     for shard in engine.layout.shards:
-        if (master := master_of(shard)) is not None:
+        if not engine.holds_own(shard) and (master := master_of(shard)) is not None:
             engine.masters.write(shard, master)
     for name, buffer in engine.layout.buffers().items():
         buffer.copy_(buffers.get(name, buffer))
     engine.layout.weights_changed(True)
+    engine.weights_were_restored()

@@ -44,9 +44,20 @@ def restore_facts(engine: Engine, facts: Facts) -> None:
     engine.habits.resume(facts.get("recent_passes", []), facts.get("holding_steps", 0))
 
 
+def saved_step(facts: Facts) -> int:
+    """The same on every node. With local steps, each skips by itself."""
+    return facts["local"]["steps"] if "local" in facts else facts["stats"]["steps"]
+
+
 def saved_places(binding: Binding, facts: Facts) -> Places:
     """What the run was training when it was saved. That may differ from what it began with, and what is frozen now."""
     engine, saved, held = binding.engine, facts["structure"], binding.held
+    is_local = engine.settings.local_steps is not None
+    if is_local != ("local" in facts):
+        raise LowRankError(
+            f"The checkpoint is of a run {'without' if is_local else 'with'} local steps, whose optimizer has other "
+            f"state. {'Remove' if is_local else 'Set'} 'local_steps', or load the weights only."
+        )
     shards = {shard.name: shard for shard in engine.layout.shards if shard.param in held}
     for name in sorted(saved.keys() | engine.roles.keys() - set(facts.get("untrained", []))):
         then = saved[name][1:] if name in saved else "not trained"
@@ -57,7 +68,7 @@ def saved_places(binding: Binding, facts: Facts) -> Places:
                 "or load the weights only."
             )
     ranks = {name: rank for name, (rank, *_) in saved.items()}
-    if facts.get("ranks_from") != _what_decides_ranks(engine):
+    if not is_local and facts.get("ranks_from") != _what_decides_ranks(engine):
         _check_ranks(engine, sorted((shards[name].info for name in saved), key=natural_order), ranks)
     return {shards[name].param: (rank, facts.get("missed", {}).get(name, 0)) for name, rank in ranks.items()}
 
@@ -108,6 +119,7 @@ def _stored_stats(stats: Stats) -> Facts:
         "skipped_steps": stats.skipped_steps,
         "refreshes": stats.refreshes,
         "repairs": stats.repairs,
+        "rejected_syncs": stats.rejected_syncs,
         "bytes_by_kind": stats.bytes_by_kind,
         "dense_bytes": stats.dense_bytes,
         "grad_norm": stats.grad_norm,
@@ -121,6 +133,7 @@ def _read_stats(stored: Facts) -> Stats:
         skipped_steps=stored["skipped_steps"],
         refreshes=stored["refreshes"],
         repairs=stored["repairs"],
+        rejected_syncs=stored.get("rejected_syncs", 0),
         bytes_by_kind=stored["bytes_by_kind"],
         dense_bytes=stored["dense_bytes"],
         grad_norm=stored["grad_norm"],

@@ -9,10 +9,10 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lowrank_core.binding import Binding
 from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
@@ -21,14 +21,15 @@ from lowrank_core.engine.engine import Engine
 from lowrank_core.engine.handover import REMAINDER, RESIDUAL, fields_of
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Shard
-from lowrank_core.spans import Span
+from lowrank_core.local.engine import LocalEngine
 
-from .facts import Facts, check_rules, describe, restore_facts, saved_places
+from .facts import Facts, check_rules, describe, restore_facts, saved_places, saved_step
+from .local_pieces import fill_local, save_local
+from .parts import Piece, assemble, covers, part, require_cover
 
 FORMAT_VERSION = 2
 """Version 1 is the same, with fewer facts."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
-Piece = dict[str, Any]
 
 
 def piece_key(rank: int) -> str:
@@ -36,44 +37,16 @@ def piece_key(rank: int) -> str:
     return f"rank{rank}of{world_size()}"
 
 
-def part(span: Span, values: Tensor) -> dict[str, Any]:
-    return {"start": span.start, "values": values}
-
-
 def save_piece(engine: Engine, remainders: bool = True) -> Piece:
-    tensors = {
-        shard.name: {field: part(*share) for field, share in fields.items() if remainders or field != REMAINDER}
-        for shard, fields in fields_of(engine).items()
-    }
-    return {"format_version": FORMAT_VERSION, "facts": json.dumps(describe(engine)), "tensors": tensors}
-
-
-def covers(parts: Sequence[dict[str, Any]], span: Span) -> bool:
-    reached = span.start
-    for start, length in sorted((saved["start"], len(saved["values"])) for saved in parts):
-        if start <= reached:
-            reached = max(reached, start + length)
-    return reached >= span.stop
-
-
-def assemble(parts: Sequence[dict[str, Any]], span: Span, like: Tensor) -> Tensor:
-    """The elements `span`, each from the first part that has it."""
-    values, reached = like.new_zeros(span.length), span.start
-    for saved in sorted(parts, key=lambda saved: saved["start"]):
-        held = Span(saved["start"], saved["start"] + len(saved["values"]))
-        common = held.overlap(Span(reached, span.stop))
-        if common.length:
-            common.within(span).of(values).copy_(saved["values"][common.within(held).slice])
-            reached = common.stop
-    return values
-
-
-def require_cover(parts: Sequence[dict[str, Any]], span: Span, what: str) -> None:
-    if not covers(parts, span):
-        raise LowRankError(
-            f"Part of {what} is missing from what rank {world_rank()} was given. Every rank must save its state, and "
-            "each node needs the files of one whole node (of all ranks, if the model was fully sharded)."
-        )
+    facts = describe(engine)
+    if isinstance(engine, LocalEngine):
+        facts["local"], tensors = save_local(engine)
+    else:
+        tensors = {
+            shard.name: {field: part(*share) for field, share in fields.items() if remainders or field != REMAINDER}
+            for shard, fields in fields_of(engine).items()
+        }
+    return {"format_version": FORMAT_VERSION, "facts": json.dumps(facts), "tensors": tensors}
 
 
 def check_version(saved: dict[str, Any]) -> None:
@@ -99,15 +72,18 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
             check_version(piece)
         facts = [json.loads(piece["facts"]) for piece in pieces]
-        if len({fact["stats"]["steps"] for fact in facts}) > 1:
+        if len(set(map(saved_step, facts))) > 1:
             raise LowRankError("The state is of ranks at different steps. Load what all ranks saved at one step.")
         places = saved_places(binding, facts[0])
-    require_agreement({"the step of the checkpoint": facts[0]["stats"]["steps"]}, SAME_CHECKPOINT)
+    require_agreement({"the step of the checkpoint": saved_step(facts[0])}, SAME_CHECKPOINT)
     differs = any(gather_json(places != binding.places or not binding.is_open))
     if differs:
         abandon_any_step(binding)
     with binding.trying(places) if differs else nullcontext():
-        _fill(binding, pieces, facts)
+        if isinstance(binding.engine, LocalEngine):
+            fill_local(binding.engine, pieces, facts, partial(abandon_any_step, binding))
+        else:
+            _fill(binding, pieces, facts)
 
 
 def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:

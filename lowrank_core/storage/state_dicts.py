@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from lowrank_core._torch import is_in_fsdp1
+from lowrank_core.binding import Groups
 from lowrank_core.comm.agreement import gather_json_in
 from lowrank_core.comm.collectives import all_to_all, world_rank
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
 
-from .pieces import Piece, piece_key, save_piece
+from .parts import Piece
+from .pieces import piece_key, save_piece
 
 KEY, INDEX = "lowrank", "index"
 NONE_YET = "none"
@@ -30,7 +32,6 @@ ONLY_RANK_0 = (
     "optimizer.consolidate_state_dict() on every rank before state_dict()."
 )
 
-Groups = list[dict[str, Any]]
 Pieces = Mapping[str, Any]
 """By `piece_key`. Version 1 did not pack them."""
 
@@ -133,9 +134,10 @@ def own_piece(engine: Engine) -> Pieces:
 
 def pieces_of_node(engine: Engine) -> Pieces:
     """Collective in the node. Its first rank gets them all, in host memory, and the others get none."""
-    group, device, packed = engine.layout.topology.fast, engine.layout.device, _pack(save_piece(engine))
+    group, device = engine.layout.topology.fast, engine.layout.device
     if group is None:
         return {}
+    packed = _pack(save_piece(engine))
     everyones = gather_json_in(group, [world_rank(), {key: len(tensor) for key, tensor in packed.items()}])
     others, gathered = [0] * (group.size() - 1), {piece_key(rank): dict[str, Tensor]() for rank, _ in everyones}
     for key, tensor in packed.items():
@@ -168,12 +170,12 @@ def _pack(piece: Piece) -> dict[str, Tensor]:
 def unpack(saved: Pieces) -> list[Piece]:
     """This rank's own piece comes first, if it is there."""
     keys = sorted(saved, key=lambda key: key != piece_key(world_rank()))
-    return [_unpack(saved[key]) if INDEX in saved[key] else saved[key] for key in keys]
+    return [_unpack(each) if INDEX in each else each for each in (saved[key] for key in keys)]
 
 
 def _unpack(packed: Mapping[str, Any]) -> Piece:
     piece = json.loads(packed[INDEX][:].to("cpu", torch.uint8).numpy().tobytes())
     piece["tensors"] = defaultdict(dict)
-    for number, (name, field, start) in enumerate(piece.pop("places", [])):
+    for number, (name, field, start) in enumerate(piece.pop("places")):
         piece["tensors"][name][field] = {"start": start, "values": packed[str(number)]}
     return piece

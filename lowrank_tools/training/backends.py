@@ -84,7 +84,8 @@ class TorchTrainee:
         self.setup, device = setup, setup.model_device
         low = None if setup.dtype == "fp32" else DTYPES[setup.dtype]
         node_size = resolve_node_size(setup.settings.get("node_size"))
-        hybrid = setup.replicate or 1 < node_size < world_size()
+        is_local = bool(setup.settings.get("local_steps")) and not setup.dense
+        hybrid = setup.replicate or is_local or 1 < node_size < world_size()
         shape = (world_size() // node_size, node_size) if hybrid else (world_size(),)
         if setup.backend != "ddp":
             mesh = _mesh(torch.distributed.group.WORLD, device.type, shape)

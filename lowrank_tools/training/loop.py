@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,10 +138,16 @@ class Loop:
             total += trainee.backward(lambda m, x=windows, w=weight: next_token_loss(m, x) * w, part is parts[-1])  # type: ignore[misc]
         trainee.step()
         self.step, self._position = self.step + 1, self._position + recipe.batch_size
+        if self.step == recipe.steps and not recipe.setup.dense:
+            trainee.optimizer.synchronize()
         return total
 
-    @torch.no_grad()
     def _evaluate(self) -> float:
+        with nullcontext() if self._recipe.setup.dense else self._trainee.optimizer.shared_weights():
+            return self._validation_loss()
+
+    @torch.no_grad()
+    def _validation_loss(self) -> float:
         recipe, valid, total = self._recipe, self._corpus.valid, 0.0
         count = min(valid.count, self._intervals.validation_windows)
         self._trainee.model.eval()

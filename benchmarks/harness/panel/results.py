@@ -7,8 +7,10 @@ from typing import Any
 
 from benchmarks.harness.ledger import METHOD, Ledger, digest
 
-from . import rivals
+from . import local_rivals, rivals
 from .contestant import Contestant, Run
+from .local_steps import LocalSteps
+from .nodes import Nodes
 from .ours import Ours
 from .training import train
 
@@ -21,6 +23,11 @@ CONTESTANTS: dict[str, type[Contestant]] = {
     "top-k": rivals.TopK,
     "galore": rivals.GaLore,
     "diloco": rivals.DiLoCo,
+    "local steps": LocalSteps,
+    "streaming diloco": local_rivals.StreamingDiLoCo,
+    "muloco": local_rivals.MuLoCo,
+    "sparseloco": local_rivals.SparseLoCo,
+    "sketched deltas": local_rivals.SketchedDeltas,
 }
 _HERE = "benchmarks/harness/panel"
 _TRAINING = (
@@ -32,9 +39,15 @@ _RIVALS = (
     f"{_HERE}/rivals.py",
     *(f"lowrank_core/{name}.py" for name in ("comm/codec", "method/equalize", "method/refresh", "method/adam")),
 )
+_NODES = (
+    *(f"{_HERE}/{name}.py" for name in ("nodes", "local_steps", "local_rivals")),
+    *(f"lowrank_core/{name}.py" for name in ("comm/codec", "method/muon", "method/outer", "planning/syncs")),
+)
 
 
 def code_of(run: Run) -> str:
+    if issubclass(CONTESTANTS[run.contestant], Nodes):
+        return digest((*_TRAINING, *_NODES))
     own = {"dense": (), "lowrank": (f"{_HERE}/ours.py", *METHOD)}.get(run.contestant, _RIVALS)
     return digest((*_TRAINING, *own))
 

@@ -1,0 +1,110 @@
+"""The quality benchmark's runs, tables and plot for local steps."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.tables import DOCS, markdown, publish
+
+from .comparison import compare, extra_tokens
+from .contestant import Run
+from .studies import BUDGETS, PANEL, search, tuned_adamw
+
+LOCAL_STEPS = {0.064: 10, 0.016: 20}
+"""By the budget. The long run has at least 100 syncs with either."""
+TRIALS = 3
+OURS = "lowrank, local steps"
+ENTRIES: dict[str, dict[str, Any]] = {
+    OURS: {"contestant": "local steps", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
+    "MuLoCo": {"contestant": "muloco", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
+    "SparseLoCo": {"contestant": "sparseloco", "rule": "muon", "outer_lr": 1.0, "momentum": 0.0},
+    "Streaming DiLoCo": {"contestant": "streaming diloco", "rule": "adam", "outer_lr": 0.8, "momentum": 0.6},
+}
+"""Where each search begins."""
+LARGE_BATCH = replace(PANEL["Large batch"], workload=replace(PANEL["Large batch"].workload, steps=1000))
+"""The panel's, made long enough for 100 syncs. No default of local steps was chosen on it."""
+
+
+def first_trial(adamw: Run, name: str, bits: float, **changes: Any) -> Run:
+    """All begin with the rates and inner momenta that served lowrank best in shorter runs."""
+    entry, steps = ENTRIES[name] | changes, changes.pop("local_steps", LOCAL_STEPS.get(bits, 10))
+    is_muon = entry["rule"] == "muon"
+    options = {"nodes": entry.get("nodes", 4), "local_steps": steps, "sync_delay": max(2, steps // 4)}
+    options |= {"beta1": 0.5, "momentum": 0.8} if is_muon else {"beta1": 0.8}
+    fields: dict[str, Any] = {key: entry[key] for key in ENTRIES[name]}
+    fields |= {"lr": adamw.lr * (2 if is_muon else 1), "embedding_lr": 2 * adamw.embedding_lr}
+    return replace(adamw, bits=bits, settings=json.dumps(options), **fields)
+
+
+def tuned(results: Ledger, adamw: Run, name: str, bits: float) -> Run:
+    return search(results, first_trial(adamw, name, bits), ("momentum", "lr"), TRIALS)
+
+
+def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
+    """Of lowrank's best trials, with no search of their own."""
+    loose, tight = (tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS)
+    runs = {f"{n} nodes": replace(loose, settings=first_trial(adamw, OURS, 0.064, nodes=n).settings) for n in (2, 8)}
+    runs["AdamW as the node's optimizer"] = first_trial(adamw, OURS, 0.064, rule="adam")
+    runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
+    runs["Sketches in the place of windows"] = replace(loose, contestant="sketched deltas")
+    runs["Sketches, at the tight budget"] = replace(tight, contestant="sketched deltas")
+    return runs
+
+
+def _row(results: Ledger, run: Run, adamw: Run) -> dict[str, object]:
+    found = compare(results, run, adamw)
+    return {"Bits": f"{found.bits:.3f}", "Against AdamW": found}
+
+
+def rivals(results: Ledger) -> None:
+    adamw, rows = tuned_adamw(results, PANEL["Long run"]), []
+    for bits in LOCAL_STEPS:
+        runs = {name: tuned(results, adamw, name, bits) for name in ENTRIES}
+        for name, run in sorted(runs.items(), key=lambda item: results[item[1]]["loss"]):
+            tokens = extra_tokens(results, adamw, compare(results, run, adamw).gap)
+            trial = f"rate {run.lr:g}, outer momentum {run.momentum:g}"
+            rows.append({"Contestant": name} | _row(results, run, adamw) | {"Tokens": f"{tokens:+.0%}", "Best": trial})
+    publish("local steps: rivals", markdown(rows))
+    others = variants(results, adamw).items()
+    publish("local steps: variants", markdown([{"With": name} | _row(results, run, adamw) for name, run in others]))
+    _plot(results, adamw)
+
+
+def large_batch_adamw(results: Ledger) -> Run:
+    return search(results, replace(LARGE_BATCH, lr=4e-3, embedding_lr=1.6e-2), ("lr", "embedding_lr"), TRIALS)
+
+
+def large_batch(results: Ledger) -> None:
+    adamw = large_batch_adamw(results)
+    runs = [first_trial(adamw, OURS, bits, local_steps=10) for bits in LOCAL_STEPS]
+    publish("local steps: large batch", markdown([_row(results, run, adamw) for run in runs]))
+
+
+def every_step(adamw: Run) -> dict[str, list[Run]]:
+    """With the hyperparameters that won on the panel."""
+    runs = {
+        "lowrank": replace(adamw, contestant="lowrank"),
+        "lowrank, Muon": replace(adamw, contestant="lowrank", rule="muon", lr=2 * adamw.lr),
+        "PowerSGD": replace(adamw, contestant="powersgd", momentum=0.3),
+    }
+    return {name: [replace(run, bits=bits) for bits in BUDGETS] for name, run in runs.items()}
+
+
+def _plot(results: Ledger, adamw: Run) -> None:
+    lines = every_step(adamw) | {name: [tuned(results, adamw, name, bits) for bits in LOCAL_STEPS] for name in ENTRIES}
+    lines[OURS].append(variants(results, adamw)["Whole 2-bit deltas"])
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(16, 0, "k*", markersize=12, label="AdamW, bf16 all-reduce")
+    for name, runs in lines.items():
+        points = sorted((found.bits, 100 * found.gap) for found in (compare(results, run, adamw) for run in runs))
+        axes.plot(*zip(*points), "o-", label=name, linewidth=3 if name.startswith("lowrank") else 1.2)
+    axes.axhline(0, color="grey", linestyle=":", zorder=0)
+    axes.set(xscale="log", xlabel="Bits for a parameter in a step", ylabel="Validation loss against AdamW's, %")
+    ticks = [0.01, 0.064, 0.32, 1, 16]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    figure.legend(frameon=False, loc="outside right upper")
+    figure.savefig(DOCS / "local-steps.png", dpi=100)

@@ -1,0 +1,104 @@
+"""The weights that all nodes agree on, beside this node's own. Each rank keeps the span that it has of the model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowrank_core.comm.collectives import all_gather
+from lowrank_core.engine.parts import Parts
+from lowrank_core.layout.shard import Shard
+from lowrank_core.method.outer import outer_step
+from lowrank_core.planning.syncs import Fragment
+from lowrank_core.settings import Settings
+from lowrank_core.spans import Span
+
+FINGERPRINTS = (1 << 24) - 3
+"""A prime that a header's fp32 holds exactly."""
+
+
+class Arrived(NamedTuple):
+    """Of one window, on this rank's span."""
+
+    name: str
+    span: Span
+    mean: Tensor
+    sent: Tensor
+    """What arrived of this node's delta."""
+
+
+class SharedWeights:
+    """A node's *delta* is the shared weights less its own: all that it has learnt and not yet sent."""
+
+    def __init__(self, parts: Parts, settings: Settings) -> None:
+        self._masters, self._workspace, self._settings = parts.masters, parts.workspace, settings
+        self._shards, self._offload = {shard.name: shard for shard in parts.shards}, parts.workspace.offload
+        dtype = parts.workspace.dtype
+        self.weights = {shard: self._offload.zeros((shard.weight_span.length,), dtype) for shard in parts.shards}
+        half = dtype if dtype == torch.float64 else torch.bfloat16
+        self.momenta = {shard: self._offload.zeros((shard.weight_span.length,), half) for shard in parts.shards}
+
+    def tensors(self) -> list[Tensor]:
+        self._offload.wait()
+        return [*self.weights.values(), *self.momenta.values()]
+
+    def begin_from_own(self, shards: Iterable[Shard]) -> None:
+        self._offload.wait()
+        for shard in shards:
+            for block in self._blocks(shard.weight_span):
+                block.within(shard.weight_span).of(self.weights[shard]).copy_(self._masters.value(shard, block))
+            self.momenta[shard].zero_()
+
+    def overwrite_own(self) -> None:
+        for shard, shared in self.weights.items():
+            self._masters.write(shard, shared)
+
+    def delta(self, name: str, span: Span) -> Tensor:
+        """Of this rank's part of `span`."""
+        shard = self._shards[name]
+        mine = shard.weight_span.overlap(span)
+        with self._offload.on_device(mine.within(shard.weight_span).of(self.weights[shard]), False) as shared:
+            return shared - self._masters.value(shard, mine)
+
+    def measure(self, part: Sequence[Fragment]) -> tuple[Tensor, Tensor]:
+        """The norm of the node's delta, and a fingerprint of the shared weights that no sharding changes.
+
+        Collective in the node.
+        """
+        squares = torch.zeros((), dtype=torch.float64, device=self._workspace.device)
+        bits = torch.zeros((), dtype=torch.int64, device=self._workspace.device)
+        for name, span, *_ in part:
+            shard = self._shards[name]
+            for block in self._blocks(span.overlap(shard.weight_span).overlap(shard.gradient_span)):
+                with self._offload.on_device(block.within(shard.weight_span).of(self.weights[shard]), False) as shared:
+                    squares += torch.linalg.vector_norm(shared - self._masters.value(shard, block)).double().square()
+                    bits += shared.view(torch.int32).sum() % FINGERPRINTS
+        squares, bits = all_gather(torch.stack([squares, bits.double()]), self._workspace.node).sum(0)
+        return squares.sqrt(), bits % FINGERPRINTS
+
+    def step(self, part: Sequence[Fragment], arrived: Sequence[Arrived], plain: bool = False) -> None:
+        """The outer step; or if `plain`, just the mean. The node keeps what it has not sent, and has learnt since."""
+        for name, span, *_ in part:
+            shard, windows = self._shards[name], [each for each in arrived if each.name == name]
+            for block in self._blocks(span.overlap(shard.weight_span)):
+                self._step_block(shard, block, windows, plain)
+        self._offload.end_pass()
+
+    def _step_block(self, shard: Shard, block: Span, windows: Sequence[Arrived], plain: bool) -> None:
+        local, change = block.within(shard.weight_span), self._workspace.zeros(block.length)
+        overlaps = [(common, each) for each in windows if (common := each.span.overlap(block)).length]
+        for common, window in overlaps:
+            common.within(block).of(change).copy_(common.within(window.span).of(window.mean))
+        if not plain:
+            with self._offload.on_device(local.of(self.momenta[shard])) as buffer:
+                change = outer_step(change, buffer, self._settings.outer_lr, self._settings.outer_momentum)
+        with self._offload.on_device(local.of(self.weights[shard])) as shared:
+            shared.sub_(change)
+        for common, window in overlaps:
+            common.within(block).of(change).sub_(common.within(window.span).of(window.sent))
+        with self._masters.changing(shard, block) as master:
+            master.sub_(change)
+
+    def _blocks(self, span: Span) -> Iterator[Span]:
+        return span.blocks(self._workspace.tactics.block_elements)
