@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,7 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD
 from benchmarks.harness.network import Network
 from benchmarks.harness.speed_report import RESULTS_FILE, ROUND_TRIP_MS, write_report
+from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.models import PRESETS, Preset
 
 from .harness import job
@@ -28,10 +29,12 @@ FAST_LINK_MODELS = {
 }
 
 
-def _start(cluster: Cluster, names: Collection[str], preset: Preset, tokens_per_rank: int) -> dict[str, int]:
+def start(
+    cluster: Cluster, names: Mapping[str, tuple[type[job.Job], Setup]], preset: Preset, tokens_per_rank: int
+) -> dict[str, int]:
     cluster.run(job.reserve_memory, HEAP)
     for name in names:
-        parameters = cluster.run(job.start, name, *CONTESTANTS[name], preset, 1)[0]
+        parameters = cluster.run(job.start, name, *names[name], preset, 1)[0]
         cluster.run(job.steps, name, 3)  # Frameworks set themselves up in these.
     rank = cluster.run(job.largest_rank, OURS[0])[0]
     sequences = -(-tokens_per_rank * rank // preset.sequence_length)
@@ -39,6 +42,10 @@ def _start(cluster: Cluster, names: Collection[str], preset: Preset, tokens_per_
         cluster.run(job.resize, name, sequences)
         cluster.run(job.steps, name, 1)
     return {"parameters": parameters, "rank": rank, "tokens": sequences * preset.sequence_length}
+
+
+def _named(names: Iterable[str]) -> dict[str, tuple[type[job.Job], Setup]]:
+    return {name: CONTESTANTS[name] for name in names}
 
 
 def _in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.Step]]:
@@ -53,7 +60,7 @@ def _in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.St
 
 def on_links() -> dict[str, Any]:
     with Network(2) as network, Cluster(2, 1, network, timeout=600) as cluster:
-        facts = _start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS_PER_RANK)
+        facts = start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS_PER_RANK)
         compute, links = fmean(step.seconds for step in _in_turns(cluster, {LIMIT: CYCLE})[LIMIT]), {}
         for multiple, (dense, compressed) in STEPS.items():
             network.limit(rate := 4 * facts["parameters"] / (multiple * compute))
@@ -66,7 +73,7 @@ def on_a_fast_link(model: str, tokens_per_rank: int) -> dict[str, Any]:
     """Each contestant, the limit too, is paced by a second copy of the limit, so that the method's bias cancels."""
     preset, counts = FAST_LINK_MODELS[model], {LIMIT: CYCLE // 2} | dict.fromkeys(OURS, CYCLE)
     with Network(2) as network, Cluster(2, 1, network) as cluster:
-        facts = _start(cluster, counts, preset, tokens_per_rank)
+        facts = start(cluster, _named(counts), preset, tokens_per_rank)
         cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
         work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
         return {"model": model, **facts, "work": work, "steps": _in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
@@ -78,7 +85,7 @@ def with_delay() -> dict[str, dict[str, list[job.Step]]]:
     for delay, restarts in ((0.01, {"base": 0}), (ROUND_TRIP_MS, {"0": 0, "1": 1})):
         with Network(2, delay) as network, Cluster(2, 1, network) as cluster:
             network.restart_idle_connections(0)
-            _start(cluster, OURS, PRESETS[MODEL], TOKENS_PER_RANK)
+            start(cluster, _named(OURS), PRESETS[MODEL], TOKENS_PER_RANK)
             for case, restart in restarts.items():
                 network.restart_idle_connections(restart)
                 cases[case] = _in_turns(cluster, dict.fromkeys(OURS, 2 * CYCLE))

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 
 from .metrics import Metrics
 
-KINDS = ("cores", "refresh", "dense", "control", "gathers")
+KINDS = ("cores", "refresh", "deltas", "dense", "control", "gathers")
 POINTS = 600
 """Longer series are averaged down to this many points."""
 LAYERS = 80

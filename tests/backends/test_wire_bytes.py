@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.local_steps import over_budget
 from benchmarks.traffic import Traffic, measure
 from lowrank_tools.planner.estimate import sent_bytes
 from lowrank_tools.planner.shapes import describe_model
@@ -42,3 +43,9 @@ def test_saving_against_the_stock_twin(machines, backend, node_size, stock_node_
 def test_flat_sharding_sends_little_more_than_its_gathers(machines, backend):
     measured = traffic(machines(2, 1), backend)
     assert measured.gathers < measured.kernel < 1.1 * measured.gathers
+
+
+@pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
+@pytest.mark.slow
+def test_local_steps_keep_their_budget(machines, backend):
+    assert over_budget(machines(2, 2), backend, "10m", 10)[1] == pytest.approx(1, abs=0.1)

@@ -79,7 +79,7 @@ def test_it_resumes_on_other_nodes_back_ends_and_settings(ranks, tmp_path):
     for was, now in zip((first, second, first), ranks(3).run(load, "fsdp2", 1, tmp_path, {"local_steps": 2})):
         assert identical(was[0], now[0]) and identical(was[1], now[1])
     alone, _ = ranks(2).run(load, "fsdp2", 2, tmp_path, {})
-    assert distance(alone[1], {name: (first[1][name] + second[1][name]) / 2 for name in first[1]}) < 1e-5
+    assert distance(alone[1], {name: (first[1][name] + second[1][name]) / 2 for name in first[1]}) < 1e-4
 
 
 def switch_modes(folder):

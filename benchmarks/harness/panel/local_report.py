@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import DOCS, markdown, publish
+from benchmarks.harness.tables import DOCS, TOKENS_FILE, markdown, publish
 
 from .comparison import compare, extra_tokens
 from .contestant import Run
@@ -16,7 +16,7 @@ from .studies import BUDGETS, PANEL, search, tuned_adamw
 LOCAL_STEPS = {0.064: 10, 0.016: 20}
 """By the budget. The long run has at least 100 syncs with either."""
 TRIALS = 3
-OURS = "lowrank, local steps"
+OURS, WITH_ADAMW = "lowrank, local steps", "AdamW as the node's optimizer"
 ENTRIES: dict[str, dict[str, Any]] = {
     OURS: {"contestant": "local steps", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
     "MuLoCo": {"contestant": "muloco", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
@@ -47,7 +47,7 @@ def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
     """Of lowrank's best trials, with no search of their own."""
     loose, tight = (tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS)
     runs = {f"{n} nodes": replace(loose, settings=first_trial(adamw, OURS, 0.064, nodes=n).settings) for n in (2, 8)}
-    runs["AdamW as the node's optimizer"] = first_trial(adamw, OURS, 0.064, rule="adam")
+    runs[WITH_ADAMW] = first_trial(adamw, OURS, 0.064, rule="adam")
     runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
     runs["Sketches in the place of windows"] = replace(loose, contestant="sketched deltas")
     runs["Sketches, at the tight budget"] = replace(tight, contestant="sketched deltas")
@@ -71,6 +71,10 @@ def rivals(results: Ledger) -> None:
     others = variants(results, adamw).items()
     publish("local steps: variants", markdown([{"With": name} | _row(results, run, adamw) for name, run in others]))
     _plot(results, adamw)
+    raced = {name: runs[0] for name, runs in every_step(adamw).items()}
+    raced |= {"local Muon": tuned(results, adamw, OURS, 0.064), "local AdamW": dict(others)[WITH_ADAMW]}
+    needed = {name: 1 + extra_tokens(results, adamw, compare(results, run, adamw).gap) for name, run in raced.items()}
+    TOKENS_FILE.write_text(json.dumps({name: round(tokens, 3) for name, tokens in needed.items()}) + "\n")
 
 
 def large_batch_adamw(results: Ledger) -> Run:
