@@ -31,7 +31,7 @@ def enable(**settings: Any) -> ExitStack:
     its scheduler. Any other optimizer raises an error when it steps; but with `local_steps`, it becomes the node's
     own. A `with` block on the result limits which optimizers are replaced; they stay lowrank's after it.
     """
-    read_settings(settings)
+    is_local = read_settings(settings).local_steps is not None
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
         raise LowRankError(f"{twice[0]!r} is taken from the AdamW that lowrank replaces. Set it there, and not here.")
     patches = Patches()
@@ -46,7 +46,7 @@ def enable(**settings: Any) -> ExitStack:
         if not isinstance(optimizer, LowRankOptimizer | Member):
             takeover.wait_for_model(optimizer)
 
-    for kind in (torch.optim.Optimizer,) if settings.get("local_steps") else KINDS:
+    for kind in (torch.optim.Optimizer,) if is_local else KINDS:
         patches.around(kind, "__init__")(init)
 
     if importlib.util.find_spec("accelerate"):
@@ -125,7 +125,8 @@ class _Takeover:
             raise LowRankError(
                 "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
             )
-        as_they_are = [each for each in optimizers if self._settings.get("local_steps") and not _is_plain(each)]
+        is_local = read_settings(self._settings).local_steps is not None
+        as_they_are = [each for each in optimizers if is_local and not _is_plain(each)]
         replaced = [each for each in optimizers if each not in as_they_are]
         for each in replaced:
             if not has_stock_step(each):

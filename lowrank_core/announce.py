@@ -40,7 +40,9 @@ def announce(engine: Engine) -> None:
         f"{rules}, {how}. Planned between nodes: "
         f"{plan.all_reduce_bytes / plan.average_bytes:.3g}× fewer gradient bytes than an all-reduce in {dtype}"
     )
-    if topology.nodes == 1:
+    if engine.settings.lighthouse:
+        line += f", as the site {engine.settings.site!r} at the lighthouse {engine.settings.lighthouse}"
+    elif topology.nodes == 1:
         line += ", once there is a second node"
     elif not layout.replicated:
         line += ", and all gathers of weights"

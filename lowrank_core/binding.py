@@ -24,6 +24,7 @@ from .planning.budget import Plan, make_plan, plan_with_ranks
 from .planning.parcels import natural_order
 from .planning.syncs import SyncPlan, plan_syncs
 from .settings import Settings
+from .sites.engine import SiteEngine
 
 LayOut = Callable[[Collection[Tensor]], Layout]
 """A back end's. Takes over the gradients of these parameters, in the model as it is now. Collective."""
@@ -117,7 +118,7 @@ class Binding:
     def _follow(self, wanted: set[Tensor]) -> None:
         old, was_open = self.engine, self.is_open
         if was_open:
-            old.synchronize()
+            old.before_parameters_change()
         current = handover.kept_by(old)
         kept = self._set_aside | current
         if was_open:
@@ -159,11 +160,7 @@ class Binding:
             roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), own.get(s.param)) for s in shards}
             require_agreement({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             require_agreement({f"the group of {name}": role.group for name, role in roles.items()})
-            engine = (
-                LocalEngine(layout, plan, self._settings, roles)
-                if isinstance(plan, SyncPlan)
-                else Engine(layout, plan, self._settings, roles)
-            )
+            engine = _engine_for(layout, plan, self._settings, roles)
             engine.connect()
             on_failure.pop_all()
         if reshaped and steps:
@@ -194,7 +191,7 @@ class Binding:
         infos = sorted((shard.info for shard in shards), key=natural_order)
         element_size = layout.gradient_dtype.itemsize
         if self._settings.local_steps is not None:
-            if not layout.replicated and layout.topology.nodes > 1:
+            if not layout.replicated and layout.topology.nodes > 1 and not self._settings.lighthouse:
                 raise LowRankError(
                     f"With local steps each node trains a whole model, but this one is {layout.name}, across "
                     f"{layout.topology.nodes} nodes. Give FSDP a mesh of (nodes, ranks_per_node), for FSDP1 with "
@@ -206,3 +203,9 @@ class Binding:
             known = {each.info.name: each.info for each in kept.values()} | {info.name: info for info in infos}
             ranks = make_plan(list(known.values()), self._settings, element_size).ranks | ranks
         return plan_with_ranks(infos, self._settings, element_size, ranks)
+
+
+def _engine_for(layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> Engine:
+    if not isinstance(plan, SyncPlan):
+        return Engine(layout, plan, settings, roles)
+    return (SiteEngine if settings.lighthouse else LocalEngine)(layout, plan, settings, roles)

@@ -1,9 +1,10 @@
 """The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from . import trainer, watch
 from .announce import announce, check_release
 from .binding import Binding, LayOut
 from .comm.agreement import gather_json, on_every_rank, require_agreement
+from .comm.collectives import world_size
 from .engine.engine import Engine
 from .engine.exchange import Averages
 from .engine.vote import Intent
 from .errors import LowRankError
+from .layout.shard import Layout
 from .method import muon
 from .patches import LIBRARY_PATCHES
 from .settings import Settings, check_muon_options, read_settings
@@ -114,6 +117,9 @@ class LowRankOptimizer(torch.optim.Optimizer):
         require_agreement(
             {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
         )
+        if self.settings.lighthouse:
+            self.settings = replace(self.settings, node_size=self.settings.node_size or world_size())
+            lay_out = partial(self._lay_out_a_site, model, lay_out)
         older = watch.training(model.parameters())
         for each in older:
             each.make_way()  # It can take the model back if this one is refused.
@@ -122,6 +128,16 @@ class LowRankOptimizer(torch.optim.Optimizer):
             each.detach()
         self._take_hold()
         announce(self.engine)
+
+    def _lay_out_a_site(self, model: nn.Module, lay_out: LayOut, trained: Collection[torch.Tensor]) -> Layout:
+        def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+                self.engine.before_forward()
+                layout.tokens.add(args, kwargs)
+
+        layout = lay_out(trained)
+        layout.patches.before_forward(model, before_forward, with_kwargs=True)
+        return layout
 
     def shared_weights(self) -> AbstractContextManager[None]:
         """Inside this block the model has the weights that all nodes agree on. For all ranks of a node together.
@@ -145,7 +161,8 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def make_way(self) -> None:
         """For a dense optimizer of the same parameters. If this one steps after all, it takes the model back."""
-        self.synchronize()
+        if self in watch.ATTACHED:
+            self.engine.before_letting_go()
         self.let_go()
 
     def let_go(self) -> None:

@@ -52,9 +52,9 @@ class Patches(ExitStack):
     def keep(self, hook: RemovableHandle) -> None:
         self.callback(hook.remove)
 
-    def before_forward(self, module: nn.Module, hook: Callable[..., None]) -> None:
+    def before_forward(self, module: nn.Module, hook: Callable[..., None], with_kwargs: bool = False) -> None:
         """A forward pre-hook that copies and pickles of the module go without."""
-        handle = module.register_forward_pre_hook(hook, prepend=True)
+        handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=with_kwargs)
         self.keep(handle)
         stock = module.__getstate__
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -25,7 +26,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 LOCAL_MOMENTUM = 0.8
 """Muon's default with local steps, where the outer momentum supplies the rest."""
-MOST_LOCAL_STEPS = 1000
+MOST_LOCAL_STEPS, MOST_STREAMS = 1000, 64
+EVERY_STEP = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
+"""What sites do without local steps: they average their deltas after every step."""
+_OF_SITES = ("site", "site_address", "site_streams", "site_timeout", "site_tokens")
 _OF_LOCAL_STEPS = ("sync_delay", "outer_lr", "outer_momentum")
 _OF_CORES = (
     *("rank", "embedding_rank", "refresh_every", "embedding_refresh_every"),
@@ -76,6 +80,17 @@ class Settings:
     outer_lr: float = 0.8
     outer_momentum: float = 0.6
 
+    lighthouse: str | None = None
+    """HOST:PORT. With it, this job is one site of a run."""
+    site: str | None = None
+    site_address: str | None = None
+    """HOST, HOST:PORT or HOST:FIRST-LAST, to listen on."""
+    site_streams: int = 4
+    site_timeout: float = 10.0
+    """Seconds for which one site may hold the others back."""
+    site_tokens: int | None = None
+    """Of one step, where they cannot be counted."""
+
     node_size: int | None = None
     """Ranks that share a fast link."""
     offload: bool = False
@@ -94,6 +109,23 @@ def _whole(least: int) -> tuple[Callable[[Any], bool], str]:
     return lambda v: _number(v) and v == int(v) and least <= v < 2**31, f"a whole number, {least} or more"
 
 
+def split_address(address: str) -> tuple[str, range]:
+    """The host and its ports, of which 0 stands for any. An IPv6 host is in brackets."""
+    match = re.fullmatch(r"(?:\[([\da-fA-F:.]+)]|([\w.-]+))(?::(\d{1,5})(?:-(\d{1,5}))?)?", address, re.ASCII)
+    ports = range(int(match[3] or 0), int(match[4] or match[3] or 0) + 1) if match else range(0)
+    if match is None or not ports or ports.stop > 1 << 16:
+        raise ValueError(address)
+    return match[1] or match[2], ports
+
+
+def _address(value: Any, needs_one_port: bool) -> bool:
+    try:
+        host, ports = split_address(value)
+    except (TypeError, ValueError):
+        return False
+    return host not in ("0.0.0.0", "::") and (not needs_one_port or (len(ports) == 1 and ports[0] > 0))
+
+
 def _listing(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)
 
@@ -107,8 +139,8 @@ _PATTERNS = (
 )
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
-    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr"], _POSITIVE),
-    **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay"], _whole(1)),
+    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr", "site_timeout"], _POSITIVE),
+    **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay", "site_tokens"], _whole(1)),
     **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
     **dict.fromkeys(["check_every", "seed"], _whole(0)),
     **dict.fromkeys(["residual", "equalize", "offload"], _FLAG),
@@ -122,6 +154,16 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         ["momentum", "outer_momentum"], (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.8")
     ),
     "compression": (lambda v: _number(v) and v > 1, "a number above 1, such as 30"),
+    "lighthouse": (lambda v: _address(v, needs_one_port=True), 'a host and a port, such as "10.0.0.1:29510"'),
+    "site": (
+        lambda v: isinstance(v, str) and v.isprintable() and 0 < len(v) <= 64,
+        'a name of up to 64 characters, such as "paris"',
+    ),
+    "site_address": (
+        lambda v: _address(v, needs_one_port=False),
+        'an address that the other sites can reach, such as "10.0.0.2" or "10.0.0.2:29600-29610"',
+    ),
+    "site_streams": (lambda v: _whole(1)[0](v) and v <= MOST_STREAMS, f"a whole number from 1 to {MOST_STREAMS}"),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
 }
@@ -167,7 +209,20 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
     if "momentum" in values and values.get("rule") != "muon":
         raise LowRankError("'momentum' is Muon's. Set 'rule' to 'muon' too, or give Adam's as the first of 'betas'.")
     values = PRESETS[values.get("preset", "default")] | values
+    values = _site_defaults(values) | values
     return Settings(**_local_defaults(values) | values)
+
+
+def _site_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    if "lighthouse" not in values:
+        if unused := [key for key in _OF_SITES if key in values]:
+            raise LowRankError(f"{unused[0]!r} belongs to a run of several sites. Set 'lighthouse' too, or remove it.")
+        return {}
+    if "site" not in values:
+        raise LowRankError(
+            "With a 'lighthouse', each job needs a name of its own. Set 'site', to \"paris\" for example."
+        )
+    return {} if "local_steps" in values else EVERY_STEP | {"momentum": Settings.momentum}
 
 
 def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,7 +235,8 @@ def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if unused := [key for key in _OF_CORES if key in values]:
         source = "the preset" if unused[0] in PRESETS[values.get("preset", "default")] else "it"
         raise LowRankError(
-            f"{unused[0]!r} is for cores, and local steps send none. Remove {source}: 'compression' sets the traffic."
+            f"{unused[0]!r} is for cores, and neither local steps nor sites send any. Remove {source}: "
+            "'compression' sets the traffic."
         )
     if local_steps > MOST_LOCAL_STEPS:
         raise LowRankError(f"'local_steps' is {local_steps}. It must be at most {MOST_LOCAL_STEPS}.")

@@ -25,6 +25,10 @@ class Stats:
     """For each matrix, an estimate of the share of its gradient that a basis catches."""
     rejected_syncs: int = 0
     """With local steps, those that were left out because a node's delta was wild or not finite."""
+    sites: int = 1
+    """That took part in the last sync."""
+    run_steps: int = 0
+    """At a site, the step that the run is at. A site that is slow, or came late, has taken fewer itself."""
 
     @property
     def bytes_sent(self) -> float:

@@ -15,6 +15,7 @@ COMMANDS = {
     "tokenize": "turn text files into a folder of tokens",
     "run": "run a training script that cannot be edited, with lowrank switched on",
     "check": "verify every back end on this cluster, and measure its links",
+    "lighthouse": "tell the sites of a run who is there",
     "plan": "predict bytes, memory and step time on a cluster",
     "report": "compare runs in an HTML page or a CSV file",
 }

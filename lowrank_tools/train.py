@@ -1,8 +1,10 @@
 """`lowrank train`. Launchers run it as a module: `deepspeed --module lowrank_tools.train`."""
 
 import argparse
+import json
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +67,9 @@ def run(args: argparse.Namespace) -> int:
         if row is None:
             return STOPPED
         sent, dense = row["bytes_sent"], row["dense_bytes"]
-        traffic = (
-            f" A node sent {units.size(sent)}, {dense / sent:.1f}× less than dense training." if sent != dense else ""
-        )
+        traffic = ""
+        if 0 < sent != dense:
+            traffic = f" A node sent {units.size(sent)}, {dense / sent:.1f}× less than dense training."
         say(f"Validation loss {row['valid_loss']:.4f}.{traffic} The model is in {args.output / 'model'}")
     return 0
 
@@ -78,7 +80,9 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
         recipe, config = make_recipe(args), models.model_config(args.model)
         if (args.output / "model").exists() and not (args.output / "checkpoints").exists():
             raise LowRankError(f"{args.output} holds a finished run. Name another --output, or remove that folder.")
-    corpus, setup = _corpus(args, recipe.sequence_length), recipe.setup
+    setup = recipe.setup
+    order = zlib.crc32(f"{args.seed} {setup.site}".encode()) if setup.site else args.seed
+    corpus = _corpus(args, recipe.sequence_length, order)
     plan = {"the steps": args.steps, "the batch": [recipe.batch_size, recipe.sequence_length, setup.accumulation]}
     every = Intervals(args.log_every, args.eval_every, args.save_every, args.eval_sequences)
     require_agreement(
@@ -94,6 +98,9 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     trainee = prepare(model, setup, recipe.groups_for(model))
     if not setup.dense:
         facts["ranks"] = {name: plan.rank for name, plan in trainee.optimizer.engine.plan.matrices.items()}
+    if setup.site:
+        vocabulary = json.dumps(load_tokenizer(str(corpus.folder)).get_vocab(), sort_keys=True)
+        trainee.optimizer.engine.syncs.facts["the tokenizer"] = f"{zlib.crc32(vocabulary.encode()):08x}"
     say(
         f"Training {facts['parameters']:,} parameters with {facts['optimizer']}, {setup.backend}, {world_size()} "
         "workers"
@@ -107,7 +114,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
     return row
 
 
-def _corpus(args: argparse.Namespace, length: int) -> Corpus:
+def _corpus(args: argparse.Namespace, length: int, order: int) -> Corpus:
     tokenizer = args.tokenizer
     if not tokenizer and not is_cache(args.text[0]) and Path(args.model, "tokenizer.json").is_file():
         tokenizer = args.model
@@ -116,7 +123,7 @@ def _corpus(args: argparse.Namespace, length: int) -> Corpus:
         with on_every_rank():
             if turn == (os.environ.get("LOCAL_RANK", "0") == "0"):
                 folder = cache_tokens(args.text, args.valid, root, tokenizer, vocabulary, args.text_field)
-                corpus = Corpus(folder, length, args.seed)
+                corpus = Corpus(folder, length, order)
     return corpus
 
 
@@ -151,8 +158,6 @@ def _export(trainee: Trainee, config: Any, corpus: Corpus, folder: Path) -> None
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
-    if not trainee.setup.dense:
-        trainee.optimizer.synchronize()  # A resumed run may have had no step left.
     weights = trainee.weights()
     with on_every_rank():
         if world_rank() == 0:

@@ -61,16 +61,22 @@ def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None,
 
 class Cluster:
     def __init__(
-        self, nodes: int, node_size: int = 1, network: Network | None = None, timeout: float = 120, gpus: Gpus = None
+        self,
+        nodes: int,
+        node_size: int = 1,
+        network: Network | None = None,
+        timeout: float = 120,
+        gpus: Gpus = None,
+        first_node: int = 0,
     ) -> None:
-        """With a `network`, the nodes are machines on it. Without, all ranks share one machine."""
+        """With a `network`, the nodes are machines on it, from `first_node` on. Without, all ranks share one."""
         self.size, self.network, self._pipes, self.processes = nodes * node_size, network, [], []
         shared = {
             "WORLD_SIZE": self.size,
             "MASTER_PORT": free_port(),
             "GLOO_SOCKET_IFNAME": INTERFACE if network else "lo",
         }
-        shared |= {"MASTER_ADDR": network.address(0) if network else "127.0.0.1"}
+        shared |= {"MASTER_ADDR": network.address(first_node) if network else "127.0.0.1"}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.size))))
         shared |= {"CUDA_VISIBLE_DEVICES": visible if gpus else ""}
         for rank in range(self.size):
@@ -81,7 +87,7 @@ class Cluster:
             }
             ours, theirs = _CONTEXT.Pipe()
             process = _CONTEXT.Process(
-                target=_serve, args=(theirs, own, network and network.namespace(node), timeout, gpus)
+                target=_serve, args=(theirs, own, network and network.namespace(first_node + node), timeout, gpus)
             )
             process.start()
             theirs.close()

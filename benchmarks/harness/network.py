@@ -71,6 +71,13 @@ class Network:
                 discipline = f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit 8000000"
             self._run(holder, f"tc qdisc replace dev {INTERFACE} root {discipline}")
 
+    def separate(self, first: int, second: int, apart: bool = True) -> None:
+        """Lose all packets between two nodes in silence, by sending them to a card that is not there."""
+        for here, there in ((first, second), (second, first)):
+            neighbour = f"{self.address(there)} dev {INTERFACE}"
+            command = f"replace {neighbour} lladdr 02:00:00:00:00:01 nud permanent" if apart else f"del {neighbour}"
+            self._run(self._holders[here], f"ip neighbour {command}")
+
     def restart_idle_connections(self, on: int) -> None:
         """By default, TCP forgets its window while a step computes, and takes several round trips to find it again."""
         for holder in self._holders:

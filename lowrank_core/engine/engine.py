@@ -121,6 +121,12 @@ class Engine:
     def synchronize(self) -> None:
         """Collective. Give every node the same weights, with all steps so far in them."""
 
+    def before_parameters_change(self) -> None:
+        self.synchronize()
+
+    def before_letting_go(self) -> None:
+        self.synchronize()
+
     def showing_shared_weights(self) -> AbstractContextManager[None]:
         """Collective in the node."""
         return nullcontext()

@@ -14,6 +14,7 @@ from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import Span
 
 from .gradients import Gradients
+from .tokens import TokenCount
 
 
 @dataclass(eq=False)
@@ -95,6 +96,8 @@ class Layout:
     patches: Patches = field(default_factory=Patches)
     """All that the back end has done to the model."""
     gathers: GatherCount = field(default_factory=GatherCount)
+    tokens: TokenCount = field(default_factory=TokenCount)
+    """Counted only at a site."""
 
     @property
     def dtype(self) -> torch.dtype:

@@ -29,10 +29,9 @@ class LocalEngine(Engine):
     plan: SyncPlan
 
     def __init__(self, layout: Layout, plan: SyncPlan, settings: Settings, roles: Mapping[str, Role]) -> None:
-        assert settings.sync_delay is not None
         super().__init__(layout, plan, settings, roles)
         self.shared = SharedWeights(self.parts, settings)
-        self.syncs = Syncs(plan, settings.sync_delay, layout, self.shared)
+        self.syncs = self._make_syncs()
         self.link = self.syncs.link
         self.is_level = True
         """Whether the model's weights are the shared ones, as before the first step. A script may still edit them."""
@@ -45,6 +44,11 @@ class LocalEngine(Engine):
     @property
     def common_steps(self) -> int:
         return self.syncs.steps
+
+    @property
+    def has_shared_weights(self) -> bool:
+        """Whether `shared` is in use. If not, the next step fills it from the model."""
+        return not self.is_level
 
     def commit(self, averages: Averages, groups: Sequence[Hyperparameters]) -> bool:
         """Collective in the node."""
@@ -64,7 +68,7 @@ class LocalEngine(Engine):
         super().close()
 
     def shared_state(self) -> list[Tensor]:
-        return super().shared_state() if self.is_level else self.shared.tensors()
+        return self.shared.tensors() if self.has_shared_weights else super().shared_state()
 
     def node_state(self) -> dict[Shard, dict[str, Tensor]]:
         self.parts.workspace.offload.wait()
@@ -100,7 +104,7 @@ class LocalEngine(Engine):
             self.take_own_weights_back()
 
     def exported(self, shard: Shard) -> Tensor:
-        if self.is_level or shard not in self.shared.weights:
+        if not self.has_shared_weights or shard not in self.shared.weights:
             return super().exported(shard)
         self.follow_loads()
         return self.shared.weights[shard].to("cpu", copy=True)
@@ -116,7 +120,7 @@ class LocalEngine(Engine):
     def before_weights_are_loaded(self) -> None:
         if not self.set_aside:
             super().before_weights_are_loaded()
-            if not self._checksums and not self.is_level:
+            if not self._checksums and self.has_shared_weights:
                 self._checksums = {shard: checksum(shard.weight()) for shard in self.shards}
 
     def weights_were_restored(self) -> None:
@@ -124,13 +128,14 @@ class LocalEngine(Engine):
             self.take_own_weights_back()
         else:
             self.syncs.abandon()
+            self.syncs.resume({})
             self.is_level, self._checksums = True, {}
 
     def resume_from(self, own_weights: dict[Shard, Tensor], is_level: bool) -> None:
         """Collective in the node. A script may load the model's weights after these, so they are put in twice."""
         self.is_level, self._checksums = is_level, {}
         self._show(own_weights)
-        self.set_aside = {} if is_level else own_weights
+        self.set_aside = own_weights if self.has_shared_weights else {}
 
     @torch.no_grad()
     def take_own_weights_back(self) -> None:
@@ -162,13 +167,20 @@ class LocalEngine(Engine):
         self.take_own_weights_back()
         with self.parts.workspace.arithmetic():
             self._before_weights_are_used()
-            if self.is_level:
-                self.shared.begin_from_own(self.shards)
-                self.is_level = False
+            self._begin_step()
             yield
             self.syncs.advance(self.stats)
             self._after_weights_changed()
         self._update_lease()
+
+    def _make_syncs(self) -> Syncs:
+        assert self.settings.sync_delay is not None
+        return Syncs(self.plan, self.settings.sync_delay, self.layout, self.shared)
+
+    def _begin_step(self) -> None:
+        if self.is_level:
+            self.shared.begin_from_own(self.shards)
+            self.is_level = False
 
     def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
         stats = self.stats

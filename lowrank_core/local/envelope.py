@@ -25,8 +25,8 @@ class Envelope:
             places.append(Span(length, length + window.length))
             length = round_up(places[-1].stop, BLOCK)
         self.blocks = length // BLOCK
-        by_rank = [even_share(self.blocks, topology.node_size, rank) for rank in range(topology.node_size)]
-        shares = [Span(BLOCK * blocks.start, BLOCK * blocks.stop) for blocks in by_rank]
+        self.blocks_by_rank = [even_share(self.blocks, topology.node_size, rank) for rank in range(topology.node_size)]
+        shares = [Span(BLOCK * blocks.start, BLOCK * blocks.stop) for blocks in self.blocks_by_rank]
         self.share = shares[topology.local_rank]
         self._places = [place.overlap(self.share).within(self.share) for place in places]
         # Both are counted from the start of each window.

@@ -34,10 +34,17 @@ class SharedWeights:
     def __init__(self, parts: Parts, settings: Settings) -> None:
         self._masters, self._workspace, self._settings = parts.masters, parts.workspace, settings
         self._shards, self._offload = {shard.name: shard for shard in parts.shards}, parts.workspace.offload
+        me, spans = parts.layout.topology.local_rank, parts.layout.node_spans
+        self._on_an_earlier_rank = {s.name for s in parts.shards if s.weight_span in spans[s.name].weight[:me]}
+        """Tensor parallelism gives several ranks the same span of some weights."""
         dtype = parts.workspace.dtype
         self.weights = {shard: self._offload.zeros((shard.weight_span.length,), dtype) for shard in parts.shards}
         half = dtype if dtype == torch.float64 else torch.bfloat16
         self.momenta = {shard: self._offload.zeros((shard.weight_span.length,), half) for shard in parts.shards}
+
+    def wait_for_copies(self) -> None:
+        """Before `weights` and `momenta` are used from outside."""
+        self._offload.wait()
 
     def tensors(self) -> list[Tensor]:
         self._offload.wait()
@@ -70,7 +77,7 @@ class SharedWeights:
         bits = torch.zeros((), dtype=torch.int64, device=self._workspace.device)
         for name, span, *_ in part:
             shard = self._shards[name]
-            for block in self._blocks(span.overlap(shard.weight_span).overlap(shard.gradient_span)):
+            for block in self._blocks(span.overlap(shard.weight_span)) if name not in self._on_an_earlier_rank else ():
                 with self._offload.on_device(block.within(shard.weight_span).of(self.weights[shard]), False) as shared:
                     squares += torch.linalg.vector_norm(shared - self._masters.value(shard, block)).double().square()
                     bits += shared.view(torch.int32).sum() % FINGERPRINTS

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,6 +86,13 @@ class Syncs:
         self.link.wait()
         self.in_flight.clear()
 
+    def saved(self) -> dict[str, Any]:
+        """For a checkpoint: this node's place in a run of sites."""
+        return {}
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        """From what `saved` gave."""
+
     def flight_after(self, step: int, outcome: Outcome) -> Flight:
         """One that was saved in a checkpoint."""
         part, turn = self._plan.part_after(step)
@@ -140,14 +147,17 @@ class Syncs:
         if wild:
             stats.rejected_syncs += 1
         if self.link.node in wild:
-            self._shared.overwrite_own()
-            self._warn(
-                f"node {self.link.node}'s weights were not finite, or had moved far more than the other nodes'. It "
-                "goes on from the shared weights, which are unharmed. If this recurs, suspect its data or its devices."
-            )
+            self._heal(f"node {self.link.node}")
         if outcome.replicas_differ:
             self._repair(stats)
         return not wild and not outcome.replicas_differ
+
+    def _heal(self, who: str) -> None:
+        self._shared.overwrite_own()
+        self._warn(
+            f"the weights of {who} were not finite, or had moved far more than the others'. It goes on from the shared "
+            "weights, which are unharmed. If this recurs, suspect its data or its devices."
+        )
 
     def _repair(self, stats: Stats) -> None:
         self.abandon()

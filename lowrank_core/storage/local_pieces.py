@@ -34,7 +34,7 @@ def save_local(engine: LocalEngine) -> tuple[Facts, Tensors]:
         own = engine.set_aside.get(shard, shard.weight())
         tensors[shard.name] = {field: part(*share) for field, share in fields.items()}
         tensors[shard.name][OWN] = part(shard.weight_span, own)
-        for field, values in _shared_fields(engine, shard).items() if not engine.is_level else ():
+        for field, values in _shared_fields(engine, shard).items() if engine.has_shared_weights else ():
             tensors[shard.name][field] = part(shard.weight_span, values)
     flights = []
     for flight in syncs.in_flight:
@@ -46,6 +46,7 @@ def save_local(engine: LocalEngine) -> tuple[Facts, Tensors]:
     for index, rule in enumerate(engine.parts.script_rules):
         tensors.setdefault(SCRIPTS, {})[str(index)] = part(Span(0, 0), rule.save())
     facts = {"steps": syncs.steps, "is_level": engine.is_level, "usual_norms": syncs.usual_norms, "in_flight": flights}
+    facts |= {"has_shared": engine.has_shared_weights, "site": syncs.saved()}
     return facts | {"plan": _plan_facts(engine), "place": [topology.local_rank, topology.node_size]}, tensors
 
 
@@ -59,7 +60,11 @@ def fill_local(engine: LocalEngine, pieces: Sequence[Piece], facts: Sequence[Fac
         check_rules(engine, facts[0])
         sources = _sources(engine, by_node, facts[0]["nodes"])
         for shard, fields in fields_of(engine).items():
-            for field in (OWN, *(fields.keys() - {REMAINDER}), *(() if is_level else _shared_fields(engine, shard))):
+            for field in (
+                OWN,
+                *(fields.keys() - {REMAINDER}),
+                *(_shared_fields(engine, shard) if local["has_shared"] else ()),
+            ):
                 require_cover(
                     _parts(by_node[sources[0]], shard.name, field), shard.weight_span, f"the {field} of {shard.name}"
                 )
@@ -81,6 +86,7 @@ def fill_local(engine: LocalEngine, pieces: Sequence[Piece], facts: Sequence[Fac
             values.copy_(mean(shard.name, field, shard.weight_span, values, sources[:1]))
     for rule, states in zip(engine.parts.script_rules, scripts_states):
         rule.load(states)
+    engine.syncs.resume(local["site"])
     engine.resume_from(own_weights, is_level)
     restore_facts(engine, next(fact for fact in facts if fact["node"] == sources[0]))
     engine.syncs.steps = local["steps"]

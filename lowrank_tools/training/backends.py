@@ -43,6 +43,10 @@ class Setup:
     """For the model, if the process group does not send from there: a GPU that ranks share over Gloo."""
 
     @property
+    def site(self) -> str | None:
+        return None if self.dense else self.settings.get("site")
+
+    @property
     def model_device(self) -> torch.device:
         return collective_device() if self.device is None else torch.device(self.device)
 
@@ -85,7 +89,7 @@ class TorchTrainee:
         low = None if setup.dtype == "fp32" else DTYPES[setup.dtype]
         node_size = resolve_node_size(setup.settings.get("node_size"))
         is_local = bool(setup.settings.get("local_steps")) and not setup.dense
-        hybrid = setup.replicate or is_local or 1 < node_size < world_size()
+        hybrid = not setup.site and (setup.replicate or is_local or 1 < node_size < world_size())
         shape = (world_size() // node_size, node_size) if hybrid else (world_size(),)
         if setup.backend != "ddp":
             mesh = _mesh(torch.distributed.group.WORLD, device.type, shape)

@@ -65,6 +65,9 @@ class Loop:
         element_size = 4 if setup.backend == "ddp" else DTYPES[setup.dtype].itemsize
         self._all_reduce_bytes = facts["parameters"] * element_size * sent_per_byte(max(2, facts["nodes"]))
         self._resume()
+        if setup.site:
+            self._trainee.optimizer.synchronize()  # Joins the run.
+            self._follow_the_run()
         with on_every_rank():
             if world_rank() == 0:
                 metrics.start_metrics(self._metrics, self.step, facts)
@@ -96,13 +99,15 @@ class Loop:
 
     def _train(self, bar: tqdm) -> dict[str, Any] | None:
         steps, every, losses, stride = self._recipe.steps, self._intervals, [], 1
-        row = self._row() | {"valid_loss": self._evaluate()} if self.step >= steps else {}
+        row = self._end() if self.step >= steps else {}
         began = time.perf_counter()
         while self.step < steps:
+            before = self.step
             losses.append(self._step())
-            bar.update()
+            bar.update(self.step - before)
             logs, evaluates, saves = (
-                self.step == steps or (n > 0 and self.step % n == 0) for n in (every.log, every.evaluate, every.save)
+                self.step == steps or (n > 0 and self.step // n > before // n)
+                for n in (every.log, every.evaluate, every.save)
             )
             if not (logs or evaluates or saves or len(losses) >= stride):
                 continue
@@ -113,7 +118,7 @@ class Loop:
             row = self._row() | {"loss": loss} | ({"valid_loss": self._evaluate()} if evaluates else {})
             if world_rank() == 0:
                 metrics.append_metrics(self._metrics, row)
-            saved = row["dense_bytes"] - row["bytes_sent"]
+            saved = row["bytes_sent"] and row["dense_bytes"] - row["bytes_sent"]
             saving = f", saved {units.size(saved)} ({row['dense_bytes'] / row['bytes_sent']:.0f}×)" if saved else ""
             bar.set_postfix_str(f"loss {loss:.3f}{saving}", refresh=False)
             if (saves or signalled) and not self._recipe.setup.dense:
@@ -138,9 +143,23 @@ class Loop:
             total += trainee.backward(lambda m, x=windows, w=weight: next_token_loss(m, x) * w, part is parts[-1])  # type: ignore[misc]
         trainee.step()
         self.step, self._position = self.step + 1, self._position + recipe.batch_size
+        if recipe.setup.site:
+            self._follow_the_run()
         if self.step == recipe.steps and not recipe.setup.dense:
             trainee.optimizer.synchronize()
         return total
+
+    def _follow_the_run(self) -> None:
+        """A site that is slow or late leaves steps out, and their data, so that all follow one schedule to one end."""
+        step = min(self._trainee.optimizer.stats.run_steps, self._recipe.steps)
+        self._position += max(0, step - self.step) * self._recipe.batch_size
+        self.step = max(self.step, step)
+
+    def _end(self) -> dict[str, Any]:
+        """For a run that was resumed with no step left."""
+        if not self._recipe.setup.dense:
+            self._trainee.optimizer.synchronize()
+        return self._row() | {"valid_loss": self._evaluate()}
 
     def _evaluate(self) -> float:
         with nullcontext() if self._recipe.setup.dense else self._trainee.optimizer.shared_weights():
@@ -168,6 +187,8 @@ class Loop:
         row |= {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
         row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
         row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs")}
+        if self._recipe.setup.site:
+            row["sites"] = stats.sites
         if self.step % CAPTURED_EVERY == 0 or self.step == self._recipe.steps:
             row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
         return row

@@ -1,0 +1,1 @@
+"""Sites: separate jobs that train one model. docs/sites.md has the protocol."""

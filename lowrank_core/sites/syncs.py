@@ -1,0 +1,239 @@
+"""The syncs of a site: it offers its deltas, and lands the entries of the run's log."""
+
+import hashlib
+import json
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowrank_core.comm import codec
+from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.errors import LostPeer, LowRankError
+from lowrank_core.layout.shard import Layout
+from lowrank_core.local.envelope import envelopes
+from lowrank_core.local.shared import SharedWeights
+from lowrank_core.local.syncs import Syncs
+from lowrank_core.method.wild import LARGEST_NORM
+from lowrank_core.planning.syncs import SyncPlan
+from lowrank_core.settings import Settings
+from lowrank_core.stats import Stats
+
+from . import carrier, timing
+from .channel import Payload
+from .desk import State
+from .log import Entry, Head, Offer, Slot
+from .member import Member
+from .orders import Order, next_order
+from .payloads import Payloads
+
+PROTOCOL = 1
+
+
+class SiteSyncs(Syncs):
+    """Every method is collective in the site. `steps` are the run's: a slow site leaves some out."""
+
+    def __init__(self, plan: SyncPlan, settings: Settings, layout: Layout, shared: SharedWeights) -> None:
+        assert settings.sync_delay is not None
+        super().__init__(plan, settings.sync_delay, layout, shared)
+        self._settings = settings
+        self._member: Member | None = None
+        """On rank 0."""
+        sizes = [(shard.info.numel, shared.weights[shard], shared.momenta[shard]) for shard in shared.weights]
+        self._payloads = Payloads(plan, sum(numel * (w.itemsize + m.itemsize) for numel, w, m in sizes))
+        self.facts = _facts(plan, settings, layout, shared)
+        """On which all sites must agree."""
+        self.run: float | None = None
+        self.head = Head(0, 0, "")
+        self.has_joined = False
+        self._name, self._offers_made = "", 0
+        self._offered: dict[Slot, tuple[str, float, dict[int, Tensor]]] = {}
+        """Each open offer's id and tokens, and this rank's share of its blocks."""
+        self._tokens = [0.0] * len(plan.parts)
+        """That each part's delta has come from."""
+        self._versions: list[int | None] = [None] * len(plan.parts)
+
+    def join(self, stats: Stats) -> None:
+        """Returns once this site is level with the run. If there is none, one of the sites that are there founds it."""
+        if self.run is None:
+            fingerprints = [int(self._shared.measure(part)[1]) for part in self._plan.parts]
+            self.head = Head(0, 0, _digest(fingerprints))
+        before = self.head
+        with on_every_rank():
+            if self._layout.topology.local_rank == 0:
+                self._member = Member(self._settings, self.facts, self.run, self.head, self._payloads)
+        self._name = gather_json(self._member and self._member.desk.site)[0]
+        self.has_joined = True
+        self._obey(stats, lambda order: order.is_level)
+        if self.head != before:  # Some of its delta may have been sent since it was saved.
+            self._shared.overwrite_own()
+        self.steps = stats.run_steps = self.head.step
+
+    def advance(self, stats: Stats) -> None:
+        tokens = sum(gather_json(self._layout.tokens.take()))
+        tokens = self._settings.site_tokens or tokens
+        if not tokens and stats.steps and not any(self._tokens) and not self._offers_made:
+            raise LowRankError(
+                "lowrank could not count this site's tokens, as happens if the whole model is compiled, or not called "
+                "with a tensor. Set 'site_tokens' to the tokens of one step, over all of the site's ranks."
+            )
+        self._tokens = [each + tokens for each in self._tokens]
+        own_step, self.steps = self.steps + 1, self.steps + 1
+
+        def offer_and_wait(order: Order) -> bool:
+            """A site that has fallen behind offers for as many steps ahead as it has left out."""
+            self.steps = max(self.steps, order.clock, self.head.step)
+            ahead = min(self.steps - own_step, self._payloads.parts // 2)
+            for step in range(self.head.step + 1, min(self.steps + ahead, self.head.step + self._payloads.parts) + 1):
+                if Slot(False, step) not in self._offered:
+                    self._offer(Slot(False, step))
+            return self.head.step >= self.steps - self._delay
+
+        self._obey(stats, offer_and_wait)
+        stats.run_steps = self.steps
+
+    def finish(self, stats: Stats) -> None:
+        self._set_finishing(True)
+        self._obey(stats, lambda order: not self._offered)
+        for index in range(self._payloads.parts):
+            self._offer(Slot(True, index))
+        self._obey(stats, lambda order: not self._offered)
+        self._set_finishing(False)
+        self._shared.overwrite_own()
+
+    def abandon(self) -> None:
+        """Leave the run, with no collective."""
+        member, self._member, self.has_joined = self._member, None, False
+        self._offered, self._versions = {}, [None] * self._payloads.parts
+        if member is not None:
+            member.close()
+
+    def saved(self) -> dict[str, Any]:
+        return {"run": self.run, "entries": self.head.entries, "step": self.head.step, "chain": self.head.chain}
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.run = saved.get("run")
+        self.head = Head(saved.get("entries", 0), saved.get("step", 0), saved.get("chain", ""))
+
+    def _obey(self, stats: Stats, is_done: Callable[[Order], bool]) -> None:
+        """Carries out orders. `is_done` is asked whenever there are no more."""
+        patience, idle_since, complaints = 0.0, time.monotonic(), 0
+        while True:
+            order, payload = self._next_order(patience, time.monotonic() - idle_since)
+            for kind, size in order.sent.items():
+                stats.bytes_by_kind[kind] = stats.bytes_by_kind.get(kind, 0.0) + size
+            if order.failure is not None:
+                self.abandon()
+                raise (LostPeer if order.kind == "give up" else LowRankError)(order.failure)
+            if order.kind != "none":
+                self._carry_out(order, payload, stats)
+                patience, idle_since, complaints = 0.0, time.monotonic(), 0
+                continue
+            self.run = order.run
+            if is_done(order):
+                return
+            patience = 2 * timing.POLL
+            if (waited := time.monotonic() - idle_since) > timing.COMPLAINT * 2**complaints:
+                complaints += 1
+                self._warn(f"this site has been waiting for {waited:.0f} s, for {order.waiting_for}.")
+
+    def _next_order(self, patience: float, waited: float) -> tuple[Order, Payload]:
+        order: Order | None = None
+        payload: Payload = b""
+        if self._member is not None:
+            order, payload, notes = self._member.wait_for(next_order(self._member, patience))
+            for note in notes:
+                warnings.warn(note, stacklevel=1)
+            if waited > timing.GIVING_UP:
+                failure = f"This site has waited for {waited:.0f} s, for {order.waiting_for}. Check the network."
+                order = order._replace(kind="give up", failure=failure)
+        return Order(*gather_json(order)[0]), payload
+
+    def _carry_out(self, order: Order, payload: Payload, stats: Stats) -> None:
+        if order.kind == "land":
+            self.run = order.run
+            self._land_entry(Entry.read(order.header, payload), stats)
+            return
+        self._shared.wait_for_copies()
+        runs = carrier.state_runs(self._shared, self._layout)
+        if order.kind == "give":
+            state = State(self.head, carrier.collect(runs, self._payloads.state_bytes, self._layout))
+            self._on_desk(lambda desk: setattr(desk, "state_to_give", state if desk.state_is_wanted else None))
+            return
+        carrier.deal(payload, runs, self._layout)
+        self._shared.overwrite_own()
+        self.run, self.head, self._offered = order.run, Head(*order.header["head"]), {}
+        self._tokens, self._versions = [0.0] * self._payloads.parts, [None] * self._payloads.parts
+        self._on_desk(lambda desk: desk.offers.clear())
+        stats.repairs += 1
+
+    def _offer(self, slot: Slot) -> None:
+        (part, turn), index = self._payloads.part(slot), self._payloads.part_index(slot)
+        norm, fingerprint = torch.stack(self._shared.measure(part)).nan_to_num(2 * LARGEST_NORM).tolist()
+        packed = envelopes(part, turn, self._layout)
+        encoded = {
+            bits: codec.encode(envelope.pack(self._shared.delta).view(-1, codec.BLOCK), bits)
+            for bits, envelope in packed.items()
+        }
+        payload = carrier.collect(carrier.sync_runs(encoded, packed), self._payloads.size(slot), self._layout)
+        self._offers_made += 1
+        name, tokens = f"{self._name}/{self._offers_made}", self._tokens[index]
+        self._offered[slot] = name, tokens, encoded
+        offer = Offer(
+            name, self._name, slot, tokens, norm, self._versions[index], int(fingerprint), self.steps, payload
+        )
+        self._on_desk(lambda desk: desk.offers.update({name: offer}))
+
+    def _land_entry(self, entry: Entry, stats: Stats) -> None:
+        verdict, layout, self.head = entry.verdict, self._layout, entry.head
+        (part, turn), index = self._payloads.part(verdict.slot), self._payloads.part_index(verdict.slot)
+        name, tokens, own = self._offered.get(verdict.slot, ("", 0.0, {}))
+        if name in (*verdict.accepted, *verdict.wild) or not verdict.slot.is_last:
+            self._offered.pop(verdict.slot, None)
+        self._versions[index] = entry.head.entries
+        stats.sites, stats.rejected_syncs = len(verdict.accepted), stats.rejected_syncs + bool(verdict.wild)
+        if verdict.accepted:
+            packed, arrived = envelopes(part, turn, layout), []
+            shapes = {bits: (e.share.length // codec.BLOCK, codec.block_bytes(bits)) for bits, e in packed.items()}
+            encoded = {
+                bits: torch.empty(shape, dtype=torch.uint8, device=layout.device) for bits, shape in shapes.items()
+            }
+            carrier.deal(entry.payload, carrier.sync_runs(encoded, packed), layout)
+            for bits, envelope in packed.items():
+                mean = codec.decode(encoded[bits], bits, layout.dtype).view(-1)
+                is_in = name in verdict.accepted
+                sent = codec.decode(own[bits], bits, layout.dtype).view(-1) if is_in else torch.zeros_like(mean)
+                arrived += envelope.unpack(mean, sent)
+            self._shared.step(part, arrived, plain=verdict.slot.is_last)
+        if name in verdict.accepted:
+            self._tokens[index] -= tokens
+        if name in verdict.wild:
+            self._heal(f"the site {self._settings.site!r}")
+
+    def _set_finishing(self, is_finishing: bool) -> None:
+        self._on_desk(lambda desk: setattr(desk, "is_finishing", is_finishing))
+
+    def _on_desk(self, change: Callable[[Any], None]) -> None:
+        if (member := self._member) is not None:
+            member.call(lambda: change(member.desk))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _facts(plan: SyncPlan, settings: Settings, layout: Layout, shared: SharedWeights) -> dict[str, Any]:
+    shapes = [[shard.name, shard.info.shape, shard.info.embedding] for shard in shared.weights]
+    numel = sum(shard.info.numel for shard in shared.weights)
+    model = f"{numel:,} trained parameters, with names and shapes {_digest(shapes)[:8]}"
+    facts = {
+        "the protocol's version": PROTOCOL,
+        "the model": model,
+        "the dtype of the shared weights": str(layout.dtype),
+    }
+    facts |= {f"the setting {key!r}": getattr(settings, key) for key in ("local_steps", "outer_lr", "outer_momentum")}
+    facts |= {"the setting 'dense'": sorted(settings.dense), "the setting 'wire_bits'": plan.bits}
+    return facts | {"the bytes of a step, from 'compression' and the dtype": plan.fixed_bytes}
