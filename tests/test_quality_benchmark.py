@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.harness.ledger import Ledger, digest
-from benchmarks.harness.panel import studies
+from benchmarks.harness.panel import local_report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
@@ -33,6 +33,14 @@ def test_every_contestant_learns_within_its_budget(trained, name):
         assert FIXED_BITS[name] <= result["bits"] < FIXED_BITS[name] + 0.4
     else:  # In so short a run, the first bases of GaLore and TSR-Adam weigh more.
         assert 1.0 < result["bits"] < (2.1 if name in ("GaLore", "TSR-Adam") else 1.7)
+
+
+@pytest.mark.parametrize("name", [*local_report.ENTRIES, "sketches"])
+@pytest.mark.slow
+def test_every_contestant_with_local_steps_learns_within_its_budget(trained, name):
+    run = local_report.first_trial(ADAMW, local_report.OURS if name == "sketches" else name, 0.8, local_steps=2)
+    result = trained(replace(run, contestant="sketched deltas") if name == "sketches" else run)
+    assert result["loss"] < result["curve"][0] - 0.05 and 0.6 < result["bits"] < 0.85
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])

@@ -179,3 +179,4 @@ async def until_one_ends(*jobs: Awaitable[None]) -> None:
     finally:
         for task in tasks:
             task.cancel()
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())  # Or else asyncio logs it.

@@ -217,6 +217,9 @@ class Hub:
         if desk.log.released == head.entries:
             self._unreleased_since = time.monotonic()
         desk.log.append(entry)
+        if not slot.is_last:
+            self._offers.pop(slot, None)  # What came while it was being averaged is too late.
+        self._opened_at = {each: at for each, at in self._opened_at.items() if each in self._offers}
         desk.trim(min((follower.sent for follower in self._followers.values()), default=desk.landed))
         desk.notify()
 

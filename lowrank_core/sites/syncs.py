@@ -31,6 +31,7 @@ from .orders import Order, next_order
 from .payloads import Payloads
 
 PROTOCOL = 1
+AGREED_SETTINGS = ("rule", "local_steps", "outer_lr", "outer_momentum")
 
 
 class SiteSyncs(Syncs):
@@ -81,13 +82,16 @@ class SiteSyncs(Syncs):
                 "with a tensor. Set 'site_tokens' to the tokens of one step, over all of the site's ranks."
             )
         self._tokens = [each + tokens for each in self._tokens]
-        own_step, self.steps = self.steps + 1, self.steps + 1
+        self.steps += 1
+        own_step, offers_before, parts = self.steps, self._offers_made, self._payloads.parts
 
         def offer_and_wait(order: Order) -> bool:
             """A site that has fallen behind offers for as many steps ahead as it has left out."""
             self.steps = max(self.steps, order.clock, self.head.step)
-            ahead = min(self.steps - own_step, self._payloads.parts // 2)
-            for step in range(self.head.step + 1, min(self.steps + ahead, self.head.step + self._payloads.parts) + 1):
+            last = self.steps + min(max(0, order.clock - own_step), parts // 2)
+            if self._offers_made == offers_before:  # The hub waits only for sites that it has had an offer from.
+                last = max(last, self.head.step + 1)
+            for step in range(self.head.step + 1, min(last, self.head.step + parts) + 1):
                 if Slot(False, step) not in self._offered:
                     self._offer(Slot(False, step))
             return self.head.step >= self.steps - self._delay
@@ -234,6 +238,6 @@ def _facts(plan: SyncPlan, settings: Settings, layout: Layout, shared: SharedWei
         "the model": model,
         "the dtype of the shared weights": str(layout.dtype),
     }
-    facts |= {f"the setting {key!r}": getattr(settings, key) for key in ("local_steps", "outer_lr", "outer_momentum")}
+    facts |= {f"the setting {key!r}": getattr(settings, key) for key in AGREED_SETTINGS}
     facts |= {"the setting 'dense'": sorted(settings.dense), "the setting 'wire_bits'": plan.bits}
     return facts | {"the bytes of a step, from 'compression' and the dtype": plan.fixed_bytes}

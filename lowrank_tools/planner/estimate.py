@@ -10,10 +10,11 @@ from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
 from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.parcels import cut, make_batches, parcel_count
 from lowrank_core.planning.schedule import PEAK
-from lowrank_core.settings import read_settings
+from lowrank_core.planning.syncs import SyncPlan, plan_syncs
+from lowrank_core.settings import Settings, read_settings
 
 from .shapes import ModelShape
-from .step_cost import StepCost, step_cost
+from .step_cost import StepCost, local_step_cost, step_cost
 
 SHARDED = ("zero3", "fsdp2", "fsdp1")
 ADAMW_PASSES = 7
@@ -21,6 +22,8 @@ ADAMW_PASSES = 7
 BACKWARD = 2 / 3
 """Its share of a pass."""
 DENSE_OVERLAP = 0.5
+SHARED_BYTES = 6
+"""With local steps, of a parameter's shared weight and outer momentum."""
 
 
 def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
@@ -29,7 +32,8 @@ def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> 
 
 @functools.cache
 def _plan_for(shape: ModelShape, settings: str, element_size: int) -> Plan:
-    return make_plan(shape.parameters, read_settings(json.loads(settings)), element_size)
+    chosen = read_settings(json.loads(settings))
+    return (plan_syncs if chosen.local_steps else make_plan)(shape.parameters, chosen, element_size)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def sent_bytes(
 ) -> Bytes:
     plan, share = plan_for(shape, settings, element_size), sent_per_byte(nodes)
     gathers = 0.0
-    if backend in SHARDED and node_size == 1:
+    if backend in SHARDED and node_size == 1 and not isinstance(plan, SyncPlan):
         # FSDP gathers blocks for backward too. ZeRO-3 keeps up to 1e9 parameters that it will soon need again.
         again = max(0, shape.numel - 1e9) if backend == "zero3" else shape.in_blocks
         gathers = (shape.numel + again) * element_size * share / 2
@@ -139,6 +143,8 @@ class Workload:
         hardware, plan = self.hardware, plan_for(self.shape, settings, self.element_size)
         sent = sent_bytes(self.shape, settings, self.element_size, hardware.nodes, hardware.node_size, backend)
         chosen, matrices = read_settings(settings), plan.matrices.values()
+        if isinstance(plan, SyncPlan):
+            return self._with_local_steps(backend, chosen, plan, sent)
         compressed = sum(m.rows * m.columns for m in matrices)
         state = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices) + 2 * (self.shape.numel - compressed)
         state += sum(m.numel - 2 * m.rank**2 for m in matrices if m.muon_shape)
@@ -156,6 +162,20 @@ class Workload:
         hidden = self._hidden(plan, sent.cores / hardware.goodput)
         waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops(hardware.nodes) / 2
         return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
+
+    def _with_local_steps(self, backend: str, settings: Settings, plan: SyncPlan, sent: Bytes) -> Estimate:
+        """A step waits if the link carries less than a sync a step, or if one sync takes longer than its delay."""
+        assert settings.sync_delay is not None
+        hardware, shape = self.hardware, self.shape
+        state = sum(p.numel * (SHARED_BYTES + (4 if p.name in plan.muon else 8)) for p in shape.parameters)
+        if settings.offload:
+            state = -4 * shape.numel * (self.element_size < 4)  # The master weights go too.
+        memory = self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + state / hardware.node_size
+        compute = self.pass_seconds + hardware.step_seconds(local_step_cost(shape.parameters, plan, hardware.node_size))
+        transfer = sent.total / hardware.goodput
+        travel = transfer + hardware.round_trip * hops(hardware.nodes) / 2
+        waiting = max(0, transfer - compute, travel / settings.sync_delay - compute)
+        return Estimate(sent.total, sent.peak, memory + self._working_memory(), compute, waiting)
 
     def _hidden(self, plan: Plan, transfer: float) -> float:
         """The seconds of the transfer that pass before backward is over. Parcels queue for the link."""

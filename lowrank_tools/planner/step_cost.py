@@ -41,6 +41,7 @@ THIN_OPERATIONS, FP64_OPERATIONS = 4.6, 3
 MUON_MEMORY, MUON_RECEIVED = 190, 4
 """Bytes for each element of this rank's share of Muon's matrices."""
 MUON_KERNELS_A_ROUND, MUON_COLLECTIVES_A_ROUND = 60, 2
+LOCAL_ADAM_MEMORY, LOCAL_KERNELS_A_PARAMETER = 110, 12
 
 
 class StepCost(NamedTuple):
@@ -60,16 +61,36 @@ def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, round
     return StepCost(*map(sum, zip(*costs)))
 
 
+def local_step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int) -> StepCost:
+    """Of a node's own optimizer. These rates are read off its code, and not counted."""
+    hidden = [each for each in parameters if each.name in plan.muon]
+    weights, for_muon = (sum(each.numel for each in some) / node_size for some in (parameters, hidden))
+    return StepCost(
+        kernels=LOCAL_KERNELS_A_PARAMETER * len(parameters),
+        node_collectives=MUON_COLLECTIVES_A_ROUND * len(hidden) / node_size * (node_size > 1),
+        memory_bytes=LOCAL_ADAM_MEMORY * (weights - for_muon) + MUON_MEMORY * for_muon,
+        node_bytes=MUON_RECEIVED * for_muon * (1 - 1 / node_size),
+        matmul_operations=0,
+        fp64_operations=0,
+        bf16_operations=sum(_newton_schulz(each.muon_shape) * each.numel for each in hidden) / node_size,
+    )
+
+
+def _newton_schulz(shape: tuple[int, int]) -> float:
+    """Operations for each element."""
+    shorter, longer = sorted(shape)
+    return muon.OPTIONS["ns_steps"] * (4 * shorter + 2 * shorter**2 / longer)
+
+
 def _orthogonalizing(batches: Batches, plan: Plan, node_size: int) -> StepCost:
     rounds = weights = operations = 0.0
     for members in batches:
         matrix = plan.matrices[members[0].name]
         if matrix.muon_shape is not None:
-            shorter, longer = sorted(matrix.muon_shape)
             share = len(members) * matrix.numel / node_size
             rounds += ceil_div(len(members), matrices_a_round(matrix.numel, node_size, ACCELERATOR.block_elements))
             weights += share
-            operations += muon.OPTIONS["ns_steps"] * share * (4 * shorter + 2 * shorter**2 / longer)
+            operations += share * _newton_schulz(matrix.muon_shape)
     return StepCost(
         kernels=MUON_KERNELS_A_ROUND * rounds,
         node_collectives=MUON_COLLECTIVES_A_ROUND * rounds * (node_size > 1),

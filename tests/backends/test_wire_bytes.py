@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.local_steps import over_budget
+from benchmarks.local_steps import LOCAL, over_budget
 from benchmarks.traffic import Traffic, measure
 from lowrank_tools.planner.estimate import sent_bytes
 from lowrank_tools.planner.shapes import describe_model
@@ -48,4 +48,6 @@ def test_flat_sharding_sends_little_more_than_its_gathers(machines, backend):
 @pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
 @pytest.mark.slow
 def test_local_steps_keep_their_budget(machines, backend):
-    assert over_budget(machines(2, 2), backend, "10m", 10)[1] == pytest.approx(1, abs=0.1)
+    sent, share = over_budget(machines(2, 2), backend, "10m", 10)
+    assert share == pytest.approx(1, abs=0.1)
+    assert sent_bytes(describe_model("10m"), LOCAL, 4, 2, 2, backend).total == pytest.approx(sent, rel=0.05)

@@ -109,3 +109,10 @@ def test_a_config_for_muon_stays_one_and_its_momentum_and_iteration_are_counted(
     assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params}
     assert muon["lowrank"]["memory"] - adam["lowrank"]["memory"] == pytest.approx(4 * 1.2e9 / 8, rel=0.1)
     assert muon["lowrank"]["step_seconds"] > 1.05 * adam["lowrank"]["step_seconds"]
+
+
+def test_local_steps_wait_only_for_a_link_that_cannot_carry_a_sync_a_step(plan):
+    flags = ["7b", "--round-trip", "100ms", "--set", "local_steps=10", "--set", "compression=250"]
+    fast, slow = (plan(*flags, "--link", link)["lowrank"] for link in ("1Gbps", "100Mbps"))
+    assert fast["waiting_seconds"] == 0 and fast["bytes_a_step"] == pytest.approx(6.74e9 * 2 / 250, rel=0.02)
+    assert slow["step_seconds"] == pytest.approx(slow["bytes_a_step"] / 1.1955e7, rel=1e-3)

@@ -91,7 +91,7 @@ def test_sites_of_other_frameworks_and_sizes_hold_the_same_bits(sites, tmp_path,
     assert first["stats"].sites == second["stats"].sites == 2
     assert first["losses"][-1] < first["losses"][0] - 1
     journal = Journal(tmp_path / "journal")
-    assert journal.disagreements() == 0 and len(journal.rows("entry", 1)) > 20
+    assert journal.disagreements() == 0 and [row["sites"] for row in journal.rows("step", 1)[-10:]] == [2] * 10
 
 
 def test_a_run_outlives_its_first_site_a_partition_nan_and_its_lighthouse(sites, tmp_path):
