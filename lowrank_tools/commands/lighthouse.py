@@ -2,12 +2,12 @@
 
 import argparse
 import signal
+import time
+from contextlib import suppress
 
 from lowrank_core import LowRankError
 from lowrank_core.settings import split_address
 from lowrank_core.sites import lighthouse
-
-STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +21,13 @@ def run(args: argparse.Namespace) -> None:
         port = 0
     if not port:
         raise LowRankError(f"--bind is {args.bind!r}. It must be a host and a port, such as 10.0.0.1:29510.")
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     try:
         server = lighthouse.serve(args.bind)
     except RuntimeError as error:
         raise LowRankError(f"Cannot listen on {args.bind} ({error}). Name a free port of this machine.") from None
-    print(f"The lighthouse is at {args.bind}.", flush=True)
-    signal.sigwait(STOPS)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        print(f"The lighthouse is at {args.bind}.", flush=True)
+        while True:
+            time.sleep(1)
     server.shutdown()

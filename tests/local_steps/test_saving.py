@@ -7,17 +7,22 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
+from lowrank_core.stats import innermost
 from lowrank_tools.training.probe import Probe
 from tests import huggingface
 from tests.layouts import DISTINCT, cases, identical, probe, train
-from tests.scripts import Script, mine, on
+from tests.scripts import Script, mesh, mine, on
 
 from .common import LOCAL, distance, is_same_everywhere, local, own, shared
+
+pytestmark = pytest.mark.slow
 
 
 def resume(backend, node_size, folder):
@@ -66,7 +71,6 @@ def load(backend, node_size, folder, settings):
     return result
 
 
-@pytest.mark.slow
 def test_it_resumes_on_other_nodes_back_ends_and_settings(ranks, tmp_path):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -217,7 +221,6 @@ def with_trainer(name, folder):
 
 
 @pytest.mark.parametrize(("name", "world"), [("ddp", 2), ("zero3", 2), ("fsdp2", 4)])
-@pytest.mark.slow
 def test_trainer_evaluates_and_saves_the_shared_weights_and_ends_on_their_mean(ranks, name, world, tmp_path):
     ranks(world).run(with_trainer, name, tmp_path)
 
@@ -235,6 +238,46 @@ def export_from_deepspeed(folder):
     assert is_same_everywhere(own(trainee))
 
 
-@pytest.mark.slow
 def test_deepspeed_averages_the_nodes_for_an_export_and_when_its_schedule_ends(ranks, tmp_path):
     ranks(2).run(export_from_deepspeed, tmp_path)
+
+
+def with_accelerate(folder):
+    with huggingface.route("ddp", local_steps=3):
+        accelerator, model = Accelerator(cpu=True), Probe()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.3))
+        for step in range(7):
+            accelerator.backward(model(mine(step)))
+            optimizer.step()
+            optimizer.zero_grad()
+        accelerator.save_model(model, folder)
+        dist.barrier()
+        exported, trainee = load_file(folder / "model.safetensors"), SimpleNamespace(optimizer=innermost(optimizer))
+        name = "blocks.0.up.weight"
+        exported = {key.removeprefix("module."): value.double() for key, value in exported.items()}
+        assert torch.equal(exported[name], shared(trainee)[name]) and not torch.equal(
+            exported[name], own(trainee)[name]
+        )
+
+
+def test_accelerate_exports_the_shared_weights(ranks, tmp_path):
+    ranks(2).run(with_accelerate, tmp_path)
+
+
+def sgd_under_fsdp1():
+    stock = OwnScript("plain", "SGD")
+    with fsdp_lowrank.enable(local_steps=3):
+        options = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh(2, 2), "device_id": "cpu"}
+        model = FullyShardedDataParallel(Probe(), use_orig_params=True, **options)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+        model(mine(0)).backward()
+        model.clip_grad_norm_(0.5)
+        optimizer.step()
+    half = dist.get_rank() // 2
+    stock.model(torch.cat(gathered(mine(0))[2 * half : 2 * half + 2])).backward()
+    stock.step()
+    assert distance(own(SimpleNamespace(optimizer=innermost(optimizer))), stock.weights()) < 1e-3
+
+
+def test_a_scripts_optimizer_gets_the_clipped_gradient_under_fsdp1(ranks):
+    ranks(4).run(sgd_under_fsdp1)

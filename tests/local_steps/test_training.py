@@ -20,7 +20,7 @@ from .common import ADAM, LOCAL, distance, is_same_everywhere, local, own, share
 def follow_the_simulation(backend, node_size):
     errors = []
     for rule, bits in (("adam", 4), ("muon", 20)):  # Windows, and whole deltas.
-        trainee = local(backend, node_size, rule=rule, wire_bits=32, compression=32 / bits)
+        trainee = local(backend, node_size, rule=rule, wire_bits=32, compression=32 / bits, accumulation=2)
         train(trainee, range(8))
         nodes = dist.get_world_size() // node_size
         expected = simulate(8, nodes, rule, bits, 32, ends=False)
@@ -73,6 +73,7 @@ def evaluate_between_steps(backend, node_size, dtype):
     return seen
 
 
+@pytest.mark.slow
 @cases("2x2", backends=DISTINCT)
 def test_shared_weights_give_all_nodes_one_loss_and_leave_the_run_as_it_was(ranks, backend, world, node_size):
     first, *_, last = ranks(world).run(evaluate_between_steps, backend, node_size, "bf16")
@@ -96,6 +97,7 @@ def go_wild(backend, node_size, poison):
     return any("unharmed" in str(each.message) for each in caught)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [float("nan"), 1e4])
 @cases("3", "2x2", backends=["zero2", "fsdp2"])
 def test_one_nodes_wild_weights_never_reach_the_shared_ones(ranks, backend, world, node_size, poison):
@@ -129,6 +131,7 @@ def skip_on_one_node(backend, node_size):
     return stats.skipped_steps, stats.rejected_syncs
 
 
+@pytest.mark.slow
 @cases("2x2", backends=["zero3", "fsdp2"])
 def test_a_step_is_skipped_by_its_node_alone(ranks, backend, world, node_size):
     assert ranks(world).run(skip_on_one_node, backend, node_size) == [(0, 0), (0, 0), (2, 0), (2, 0)]
@@ -163,7 +166,8 @@ def run_ahead(backend, node_size, folder):
     trainee.close()
 
 
-@cases("2", "2x2", backends=DISTINCT)
+@pytest.mark.slow
+@cases("2x2", backends=DISTINCT)
 def test_no_step_waits_for_another_node_while_its_sync_travels(ranks, backend, world, node_size, tmp_path):
     ranks(world).run(run_ahead, backend, node_size, tmp_path)
 

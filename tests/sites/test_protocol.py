@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import socket
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -190,3 +192,18 @@ def test_what_is_missing_is_named(monkeypatch, capsys):
     with pytest.raises(LowRankError, match=r"\[sites\]"):
         fsdp_lowrank.wrap(Probe(), **site)
     assert main(["lighthouse", "--bind", site["lighthouse"]]) == 2 and "[sites]" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_lighthouse_listens_on_its_address_alone_until_it_is_stopped(capsys):
+    port = free_port()
+    command = [sys.executable, "-m", "lowrank_tools", "lighthouse", "--bind", f"127.0.0.1:{port}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert "The lighthouse is at" in process.stdout.readline()
+            socket.create_connection(("127.0.0.1", port)).close()
+            socket.create_server(("127.0.0.2", port)).close()  # It would be taken, had the lighthouse bound them all.
+            assert main(command[3:]) == 2 and "Name a free port" in capsys.readouterr().err
+        finally:
+            process.terminate()
+    assert process.returncode == 0
