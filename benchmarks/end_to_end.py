@@ -15,9 +15,9 @@ from benchmarks.harness.network import Network
 from benchmarks.harness.panel.workload import TOKENS
 from benchmarks.harness.speed_report import crossing, steps_to_a_common_loss
 from benchmarks.harness.tables import markdown, publish
+from lowrank_core.metrics import read_metrics
 from lowrank_tools import units
 from lowrank_tools.cli import main as lowrank
-from lowrank_tools.report.metrics import read_metrics
 from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.models import PRESETS
 

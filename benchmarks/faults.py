@@ -13,9 +13,9 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.job import resident
 from benchmarks.harness.tables import markdown, publish
 from lowrank_core.comm.replicas import checksum
+from lowrank_core.metrics import FILE_NAME, read_metrics
 from lowrank_tools import units
 from lowrank_tools.cli import main as lowrank
-from lowrank_tools.report.metrics import FILE_NAME, read_metrics
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch, train_step
 

@@ -10,7 +10,7 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.panel.studies import PANEL
 from benchmarks.harness.panel.training import VALIDATION_WINDOWS
 from benchmarks.harness.tables import markdown, publish
-from lowrank_tools.data.tokens import Windows
+from lowrank_tools.data.corpus import Windows
 from lowrank_tools.training import models
 from lowrank_tools.training.backends import Setup, prepare
 

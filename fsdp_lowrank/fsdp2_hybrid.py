@@ -91,7 +91,7 @@ def hybrid_layout(
         gradients = TakenGradients()
         for shard in taken:
             patches.keep(gradients.take_from(shard.param, shard.info, partial(share_of, shard.param)))
-    has_tp = any(param.device_mesh.size() > _torch.fsdp2_mesh(groups[0]).size() for param in params)
+    tensor_parallel = max(param.device_mesh.size() for param in params) // _torch.fsdp2_mesh(groups[0]).size()
     return build_layout(
         model,
         shards,
@@ -99,7 +99,8 @@ def hybrid_layout(
         topology,
         device,
         reduce_dtype or (taken or shards)[0].param.dtype,
-        name="hybrid FSDP2 with tensor parallelism" if has_tp else "hybrid FSDP2",
+        name="hybrid FSDP2 with tensor parallelism" if tensor_parallel > 1 else "hybrid FSDP2",
+        tensor_parallel=tensor_parallel,
         is_current=_torch.fsdp2_is_unchanged(groups),
         fetch_weights=fetch_weights,
         weights_changed=weights_changed,

@@ -3,4 +3,5 @@ internal."""
 
 from .errors import LowRankError
 
+__version__ = "0.2.0"
 __all__ = ["LowRankError"]

@@ -20,6 +20,7 @@ from .engine.exchange import Averages
 from .engine.vote import Intent
 from .errors import LowRankError
 from .layout.shard import Layout
+from .meter import Meter
 from .method import muon
 from .patches import LIBRARY_PATCHES
 from .settings import Settings, check_muon_options, read_settings
@@ -27,6 +28,7 @@ from .stats import Stats
 from .storage import pieces, state_dicts
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+OWN_TO_A_NODE = ("offload", "metrics")
 
 
 def group_defaults(settings: Settings) -> dict[str, Any]:
@@ -112,14 +114,15 @@ class LowRankOptimizer(torch.optim.Optimizer):
         with on_every_rank():
             if self._binding is not None:
                 raise LowRankError("This optimizer is already attached to a model. Make a new one for each model.")
+            self.meter = Meter(self.settings.metrics)
         keys = [*self.defaults, "use_muon"]
-        require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k != "offload"})
+        require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k not in OWN_TO_A_NODE})
         require_agreement(
             {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
         )
         if self.settings.lighthouse:
             self.settings = replace(self.settings, node_size=self.settings.node_size or world_size())
-            lay_out = partial(self._lay_out_a_site, model, lay_out)
+        lay_out = partial(self._lay_out_and_watch, model, lay_out)
         older = watch.training(model.parameters())
         for each in older:
             each.make_way()  # It can take the model back if this one is refused.
@@ -129,14 +132,16 @@ class LowRankOptimizer(torch.optim.Optimizer):
         self._take_hold()
         announce(self.engine)
 
-    def _lay_out_a_site(self, model: nn.Module, lay_out: LayOut, trained: Collection[torch.Tensor]) -> Layout:
-        def before_forward(model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _lay_out_and_watch(self, model: nn.Module, lay_out: LayOut, trained: Collection[torch.Tensor]) -> Layout:
+        def at_a_site(model: nn.Module, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling() and torch.is_grad_enabled():
                 self.engine.before_forward()
                 layout.tokens.add(args, kwargs)
 
         layout = lay_out(trained)
-        layout.patches.before_forward(model, before_forward, with_kwargs=True)
+        if self.settings.lighthouse:
+            layout.patches.before_forward(model, at_a_site, with_kwargs=True)
+        self.meter.watch(model, layout)
         return layout
 
     def shared_weights(self) -> AbstractContextManager[None]:
@@ -205,6 +210,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _commit(self) -> None:
         averages, groups, self._saved = self._prepare(commits=True), self._hyperparameters(), {}
+        loss = self.meter.take_loss(self._loss_scale or 1.0)
         if not averages.vote.intent.has_gradient:
             self.engine.commit_nothing()
             self.step_was_skipped = False
@@ -215,6 +221,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
             )
         else:
             self.step_was_skipped = not self.engine.commit(averages, groups)
+            self.meter.step_ended(self.engine, loss, groups[0]["lr"])
         self._forget_step()
         watch.require_synchronised(self.engine)
 

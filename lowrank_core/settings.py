@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -97,6 +98,8 @@ class Settings:
     """Keep the residual and the master weights in host memory."""
     check_every: int = 500
     """Steps between checks that replicas agree. 0 turns them off."""
+    metrics: str | None = None
+    """A folder, or a .jsonl file, for the metrics that `lowrank report` reads."""
     seed: int = 0
     preset: str = "default"
 
@@ -164,6 +167,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         'an address that the other sites can reach, such as "10.0.0.2" or "10.0.0.2:29600-29610"',
     ),
     "site_streams": (lambda v: _whole(1)[0](v) and v <= MOST_STREAMS, f"a whole number from 1 to {MOST_STREAMS}"),
+    "metrics": (lambda v: isinstance(v, str) and bool(v), 'a folder, such as "runs/first"'),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
 }
@@ -193,6 +197,7 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
             raise LowRankError(f"LowRankAdam has no setting {key!r}. {fix}")
         if value is None:
             continue
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         valid, wanted = _CHECKS[key]
         if not valid(value):
             hint = ' Only Trainer and Accelerate fill in "auto".' if value == "auto" else ""

@@ -1,7 +1,22 @@
 """What the optimizer reports about its run."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Pace(NamedTuple):
+    """Of one step, by this rank's clock."""
+
+    seconds: float = 0.0
+    """From its first forward pass."""
+    tokens: int = 0
+    """Of the whole job, if all ranks have as many as this one. 0 if they could not be counted."""
+    waiting_seconds: float = 0.0
+    """For other nodes."""
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.seconds if self.tokens else None
 
 
 @dataclass
@@ -29,6 +44,7 @@ class Stats:
     """That took part in the last sync."""
     run_steps: int = 0
     """At a site, the step that the run is at. A site that is slow, or came late, has taken fewer itself."""
+    last_step: Pace = field(default=Pace(), compare=False)
 
     @property
     def bytes_sent(self) -> float:
@@ -41,7 +57,13 @@ class Stats:
     def logs(self) -> dict[str, float]:
         """For a training log."""
         logs = {"lowrank_saving": self.saving, "lowrank_bytes_saved": self.dense_bytes - self.bytes_sent}
-        return logs | ({"lowrank_captured": sum(self.captured.values()) / len(self.captured)} if self.captured else {})
+        logs |= {"lowrank_grad_norm": self.grad_norm, "lowrank_waiting_seconds": self.last_step.waiting_seconds}
+        logs["lowrank_sites"] = self.sites
+        if throughput := self.last_step.tokens_per_second:
+            logs["lowrank_tokens_per_second"] = throughput
+        if self.captured:
+            logs["lowrank_captured"] = sum(self.captured.values()) / len(self.captured)
+        return logs
 
 
 def innermost(optimizer: Any) -> Any:

@@ -22,9 +22,12 @@ def redirect() -> None:
 
 
 def _log_stats(stock: Callable[..., None], trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-    stats = getattr(innermost(trainer.optimizer), "stats", None)
-    if isinstance(stats, Stats) and logs.keys() & {"loss", "train_loss"}:
-        logs.update(stats.logs())
+    optimizer = innermost(trainer.optimizer)
+    if isinstance(stats := getattr(optimizer, "stats", None), Stats):
+        if logs.keys() & {"loss", "train_loss"}:
+            logs.update(stats.logs())
+        if "eval_loss" in logs:
+            optimizer.meter.add_validation_loss(logs["eval_loss"])
     stock(trainer, logs, *args, **kwargs)
 
 

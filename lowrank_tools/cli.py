@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from lowrank_core import LowRankError
+from lowrank_core import LowRankError, __version__
 
 COMMANDS = {
     "demo": "train a small model with lowrank and with AdamW, and compare them",
@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "predict bytes, memory and step time on a cluster",
     "report": "compare runs in an HTML page or a CSV file",
 }
+TOOLS_NEED = ("backports", "filetype", "fsspec", "hjson", "matplotlib", "pyarrow", "tokenizers", "tqdm", "transformers")
 
 
 def command_module(name: str) -> ModuleType:
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if len(arguments) > 1 and arguments[0].startswith("--local_rank="):  # The deepspeed launcher puts it first.
         arguments[:2] = arguments[1], arguments[0]
     parser = argparse.ArgumentParser("lowrank", description="Train LLMs over ordinary networks.")
+    parser.add_argument("--version", action="version", version=f"lowrank {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     try:
         for name, purpose in COMMANDS.items():
@@ -46,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LowRankError as error:
         print(f"lowrank: {error}", file=sys.stderr, flush=True)
     except ModuleNotFoundError as error:
-        if error.name not in ("hjson", "matplotlib", "tokenizers", "tqdm", "transformers"):
+        if str(error.name).partition(".")[0] not in TOOLS_NEED:
             raise
         print(f'lowrank: {error.name} is not installed. In the checkout, run pip install ".[tools]".', file=sys.stderr)
     except OSError as error:

@@ -16,7 +16,8 @@ from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.collectives import collective_device, world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
-from lowrank_tools.data.tokens import Corpus, cache_tokens, is_cache, load_tokenizer
+from lowrank_tools.data.corpus import Corpus
+from lowrank_tools.data.tokens import cache_tokens, is_cache, load_tokenizer
 from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare
 from lowrank_tools.training.launch import process_group, say
 from lowrank_tools.training.loop import Intervals, Loop

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.cluster import Cluster
+from lowrank_core.metrics import read_metrics
 from lowrank_tools.cli import main
-from lowrank_tools.report.metrics import read_metrics
 from lowrank_tools.training.launch import free_port
 from tests.huggingface import fresh
 

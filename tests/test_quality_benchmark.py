@@ -11,7 +11,8 @@ from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
 from benchmarks.harness.panel.training import train
 from benchmarks.harness.panel.workload import SEQUENCE_LENGTH, Workload
-from lowrank_tools.data.tokens import Corpus, cache_tokens
+from lowrank_tools.data.corpus import Corpus
+from lowrank_tools.data.tokens import cache_tokens
 
 ADAMW = Run(Workload("llama", 64, "prose", 300, 20, 256), "dense", 3e-3, 1e-2, bf16=False)
 FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32}

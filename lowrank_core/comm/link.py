@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowrank_core.devices import has_streams
 from lowrank_core.spans import Span, ceil_div
 
 from . import codec
@@ -15,6 +16,7 @@ from .background import Background
 from .collectives import Group, over_gloo, position, size, swap
 from .message import Encoded, Message, Reply, Rounding
 from .replicas import reconcile
+from .stopwatch import Stopwatch
 
 CHANNELS = 4
 """The most messages that are under way at once."""
@@ -47,6 +49,7 @@ class Link(ABC):
 
     nodes: int
     node: int
+    waits: Stopwatch
 
     @abstractmethod
     def start(self, message: Message, channel: int) -> Callable[[], None]:
@@ -68,6 +71,9 @@ class ProcessGroupLink(Link):
         self.nodes, self.node = size(group), position(group)
         self._group, self._dtype = group, dtype
         self._background = Background(device, threads=channels if over_gloo(group, device) else 0)
+        self.waits = Stopwatch()
+        is_queued = has_streams(device) and not over_gloo(group, device)
+        self._timed = partial(self.waits.on_stream, device) if is_queued else self.waits.on_host
         self._teams, stride = [], 1
         for members in team_sizes(self.nodes):
             first = self.node - self.node // stride % members * stride
@@ -76,10 +82,17 @@ class ProcessGroupLink(Link):
 
     def start(self, message: Message, channel: int) -> Callable[[], None]:
         job = partial(self._exchange, message, message.encoded(), channel * TAGS_A_CHANNEL)
-        return partial(self._background.wait_for, self._background.submit(job))
+        submitted = self._background.submit(job)
+
+        def wait() -> None:
+            with self._timed():
+                self._background.wait_for(submitted)
+
+        return wait
 
     def wait(self) -> None:
-        self._background.wait()
+        with self._timed():
+            self._background.wait()
 
     def reconcile(self, tensors: Sequence[Tensor]) -> tuple[int, int]:
         return reconcile(tensors, self._group)

@@ -79,6 +79,8 @@ class Layout:
     """Whether every node holds the whole model. If not, weights are gathered over the slow link."""
     passes: int = 1
     """The backward passes that the first step is expected to have."""
+    tensor_parallel: int = 1
+    """Ranks that train on the same tokens."""
     name: str = "a plain module"
     """For the user."""
     is_current: Callable[[], bool] = lambda: True

@@ -5,6 +5,7 @@ import json
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -126,7 +127,8 @@ class SiteSyncs(Syncs):
         """Carries out orders. `is_done` is asked whenever there are no more."""
         patience, idle_since, complaints = 0.0, time.monotonic(), 0
         while True:
-            order, payload = self._next_order(patience, time.monotonic() - idle_since)
+            with self.link.waits.on_host() if patience else nullcontext():
+                order, payload = self._next_order(patience, time.monotonic() - idle_since)
             for kind, size in order.sent.items():
                 stats.bytes_by_kind[kind] = stats.bytes_by_kind.get(kind, 0.0) + size
             if order.failure is not None:

@@ -6,11 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+LARGEST_COUNT = 10**9
+LARGEST_VOCABULARY = 1 << 22
+MOST_WORKERS = 256
 
-def at_least(least: int) -> Callable[[str], int]:
+
+def at_least(least: int, most: int = LARGEST_COUNT) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"{text} is too small: it must be {least} or more")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text} is too large: it must be at most {most:,}")
         return int(text)
 
     return whole_number
@@ -49,15 +55,25 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def add_launch(parser: argparse.ArgumentParser, workers: int = 1, timeout: int = 1800) -> None:
     add = parser.add_argument
-    add("--workers", type=at_least(1), default=workers, help="local processes to start, if no launcher has")
+    add(
+        "--workers",
+        type=at_least(1, MOST_WORKERS),
+        default=workers,
+        help="processes to start, if no launcher has",
+    )
     add("--timeout", type=positive, default=timeout, help=f"seconds to wait for a silent peer (default {timeout})")
     add("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("text", type=Path, nargs="+", help="text files (plain, gzip, JSON lines), or one folder of cached tokens")
+    add(
+        "text",
+        type=Path,
+        nargs="+",
+        help="files, folders or globs of text or records; or one folder of tokens",
+    )
     add("--valid", type=Path, nargs="+", default=[], help="validation text (default: the last 2%% of the text)")
-    add("--text-field", default="text", help="the key of the text in JSON lines")
+    add("--text-field", help="the files hold records, with the text under this key (default: text, where they do)")
     add("--tokenizer", help="a tokenizer.json, a model's folder or a hub name (default: train one)")
-    add("--vocabulary", type=at_least(257), help="the size of a tokenizer that is trained")
+    add("--vocabulary", type=at_least(257, LARGEST_VOCABULARY), help="the size of a tokenizer that is trained")

@@ -5,7 +5,7 @@ import csv
 from pathlib import Path
 
 from lowrank_core import LowRankError
-from lowrank_tools.report.metrics import FILE_NAME, Metrics, read_metrics
+from lowrank_core.metrics import FILE_NAME, Metrics, read_metrics
 from lowrank_tools.report.page import render_page
 
 COLUMNS = (

@@ -1,80 +1,108 @@
-"""Reads text files as people save them, a piece at a time, so they may be larger than memory."""
+"""Reads a file as it was published, a piece at a time, so it may be larger than memory."""
 
-import bz2
-import codecs
-import gzip
+import csv
 import io
 import json
 import lzma
+import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+import filetype
+import fsspec
+import pyarrow as pa
+
 from lowrank_core import LowRankError
+
+from . import records
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 PIECE_CHARACTERS = 1 << 16
 END = None
 """Stands between documents."""
+DEFAULT_FIELD = "text"
+NULL_ROWS, EMPTY_FILES = "null_rows", "empty_files"
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
-_OPENERS |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip or Office file",
-    b"\x28\xb5\x2f\xfd": "a zstd file",
-    b"PAR1": "a Parquet file",
-    b"%PDF-": "a PDF",
+_COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd"}
+_CONTAINERS = ("zip", "tar", "7z", "rar", "lz4", "pdf", "docx", "xlsx", "epub", "sqlite")
+_SUFFIXES = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON lines"),
+    **dict.fromkeys((".csv", ".tsv"), "CSV"),
+    **dict.fromkeys((".arrow", ".feather"), "Arrow"),
+    ".parquet": "Parquet",
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_BEGINS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
+_HEAD_BYTES = 8192
 
 
-def _open(path: Path) -> TextIO:
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise LowRankError(f"The text file {path} {problem}. Name text files: plain, gzip or JSON lines.")
-    with path.open("rb") as raw:
-        start = raw.read(8)
-    stream = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), open)(path, "rb")
-    start = stream.peek(8)
-    for magic, kind in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            stream.close()
-            raise LowRankError(f"{path} is {kind}, not text. Convert it to plain text, gzip or JSON lines.")
-    return io.TextIOWrapper(
-        stream, next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    )
+def is_named_as_records(path: Path) -> bool:
+    return _named_format(path) is not None
 
 
-def read_pieces(path: Path, field: str = "text") -> Iterator[str | None]:
+def format_of(path: Path, field: str | None) -> str:
+    """A `field` means that it holds records."""
+    if records.is_parquet(path):
+        return "Parquet"
+    with _naming_faults(path), _open(path) as file:
+        file.reconfigure(errors="replace")
+        head = file.read(_HEAD_BYTES)
+    if head.startswith("version https://git-lfs"):
+        raise LowRankError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull in its repository.")
+    if not head:
+        return "text"
+    return _named_format(path) or ("JSON lines" if field or _BEGINS_AS_JSON.match(head) else "text")
+
+
+def read_pieces(path: Path, field: str | None = None, skipped: Counter[str] | None = None) -> Iterator[str | None]:
     """Text in pieces of bounded size, with END after each document. A plain file is one document."""
-    records = bool({".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]})
-    empty = True
-    try:
-        with _open(path) as file:
-            for piece in _records(file, path, field) if records else _plain(file):
-                if piece and "\0" in piece and not records:
-                    raise LowRankError(
-                        f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Save it as UTF-8."
-                    )
-                empty = empty and not (piece and piece.strip())
+    skipped, is_empty = Counter() if skipped is None else skipped, True
+    kind = format_of(path, field)
+    with _naming_faults(path):
+        for piece in _plain(path) if kind == "text" else _records(path, kind, field or DEFAULT_FIELD, skipped):
+            is_empty = is_empty and not (piece and piece.strip())
+            if not is_empty:
                 yield piece
-    except UnicodeDecodeError as error:
-        raise LowRankError(
-            f"{path} is binary, or text that is not UTF-8 (byte {error.object[error.start]:#x}). Save it as UTF-8, "
-            "for example with iconv -f cp1252 -t utf-8."
-        ) from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise LowRankError(f"{path} cannot be read to its end ({error}). Check it, or copy it again.") from None
-    if empty:
-        raise LowRankError(f"The text file {path} is empty. Name a file that holds text.")
+    skipped[EMPTY_FILES] += is_empty
 
 
-def _plain(file: TextIO) -> Iterator[str | None]:
+def _plain(path: Path) -> Iterator[str | None]:
+    with _open(path) as file:
+        for piece in _pieces(file):
+            if piece and "\0" in piece:
+                raise LowRankError(f"{path} holds NUL bytes: it is binary. Name text, JSON lines, Parquet or Arrow.")
+            yield piece
+
+
+def _records(path: Path, kind: str, field: str, skipped: Counter[str]) -> Iterator[str | None]:
+    for row, value in enumerate(_values(path, kind, field), 1):
+        if value is None:
+            skipped[NULL_ROWS] += 1
+        elif isinstance(value, str):
+            yield from _pieces(io.StringIO(value.encode(errors="replace").decode(), newline=None))
+        else:
+            raise LowRankError(
+                f"{path}, row {row}, has {type(value).__name__} under {field!r}. Name text with --text-field."
+            )
+
+
+def _values(path: Path, kind: str, field: str) -> Iterator[Any]:
+    if kind in ("Parquet", "Arrow"):
+        yield from (records.from_parquet if kind == "Parquet" else records.from_arrow)(path, field)
+        return
+    with _open(path) as file:
+        yield from (records.from_csv if kind == "CSV" else records.from_json_lines)(file, path, field)
+
+
+def _pieces(file: TextIO) -> Iterator[str | None]:
     piece = file.read(PIECE_CHARACTERS).lstrip("\n")
     while following := file.read(PIECE_CHARACTERS):
         # Cut before a line break or a space, where a tokenizer would cut too.
@@ -85,19 +113,30 @@ def _plain(file: TextIO) -> Iterator[str | None]:
     yield END
 
 
-def _records(file: TextIO, path: Path, field: str) -> Iterator[str | None]:
-    for number, line in enumerate(file, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line.lstrip("\ufeff"))
-        except json.JSONDecodeError as error:
-            raise LowRankError(
-                f"{path}, line {number}, is not JSON ({error.msg}). Put one object on each line."
-            ) from None
-        if not isinstance(record, dict) or not isinstance(record.get(field), str):
-            has = f"its keys are {list(record)}" if isinstance(record, dict) else "it is not an object"
-            raise LowRankError(
-                f"{path}, line {number}, has no text under {field!r}: {has}. Name the key with --text-field."
-            )
-        yield from _plain(io.StringIO(record[field].encode(errors="replace").decode(), newline=None))
+def _named_format(path: Path) -> str | None:
+    suffixes = [suffix.lower() for suffix in reversed(path.suffixes)]
+    return next((_SUFFIXES.get(suffix) for suffix in suffixes if suffix in (*_SUFFIXES, ".txt")), None)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[io.TextIOWrapper]:
+    compression = _COMPRESSIONS.get(filetype.guess_extension(path))
+    with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path.absolute()), compression=compression) as stream:
+        head = stream.read(_HEAD_BYTES)
+        stream.seek(0)
+        if (container := filetype.guess_extension(head)) in _CONTAINERS:
+            raise LowRankError(f"{path} is a {container} file, not text. Unpack it, or save it as text.")
+        yield io.TextIOWrapper(stream, json.detect_encoding(head))
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise LowRankError(
+            f"{path} is binary, or text that is not UTF-8 (byte {error.object[error.start]:#x}). Save it as UTF-8, "
+            "for example with iconv -f cp1252 -t utf-8."
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError, pa.ArrowException, csv.Error) as error:
+        raise LowRankError(f"{path} cannot be read to its end ({error}). Check it, or copy it again.") from None

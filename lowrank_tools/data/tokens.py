@@ -1,36 +1,38 @@
-"""Turns text files into a folder of tokens, and reads batches from it without loading it."""
+"""Turns text into a folder of tokens."""
 
 import hashlib
 import json
-import math
 import os
-import random
 import shutil
-from collections.abc import Iterator, Sequence
-from itertools import islice
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lowrank_core import LowRankError
+from lowrank_core.spans import ceil_div
 
-from .text import END, PIECE_CHARACTERS, read_pieces
+from .corpus import FORMAT_VERSION, token_dtype
+from .shards import TRAINING, VALIDATION, find_shards
+from .text import DEFAULT_FIELD, EMPTY_FILES, END, NULL_ROWS, PIECE_CHARACTERS, format_of, read_pieces
 
-FORMAT_VERSION = 1
 END_TOKEN = "<|endoftext|>"
 TOKENIZER_CHARACTERS = 64_000_000
 """A tokenizer is trained on at most this much text, shared equally among the files."""
+CHARACTERS_AT_ONCE, PIECES_AT_ONCE = 1 << 20, 2048
 
 
-def _train_tokenizer(files: Sequence[Path], field: str, vocabulary: int) -> Any:
+def _train_tokenizer(files: Sequence[Path], field: str | None, vocabulary: int) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     def sample() -> Iterator[str]:
-        for path in files:
-            left = max(PIECE_CHARACTERS, TOKENIZER_CHARACTERS // len(files))
+        sampled = files[:: ceil_div(len(files), TOKENIZER_CHARACTERS // PIECE_CHARACTERS)]
+        for path in sampled:
+            left = TOKENIZER_CHARACTERS // len(sampled)
             for piece in filter(None, read_pieces(path, field)):
                 yield piece
                 if (left := left - len(piece)) <= 0:
@@ -61,18 +63,26 @@ def load_tokenizer(source: str) -> Any:
         ) from None
 
 
-def _write_tokens(files: Sequence[Path], field: str, tokenizer: Any, target: Path) -> None:
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    pieces = (piece for path in files for piece in read_pieces(path, field))
+def _batches(pieces: Iterable[str | None]) -> Iterator[list[str | None]]:
+    batch: list[str | None] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece or "")
+        if characters >= CHARACTERS_AT_ONCE or len(batch) == PIECES_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _write_tokens(pieces: Iterable[str | None], tokenizer: Any, target: Path) -> None:
+    end, dtype = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], token_dtype(len(tokenizer))
     with target.open("wb") as out:
-        while batch := list(islice(pieces, 64)):
+        for batch in _batches(pieces):
             encoded = tokenizer([piece or "" for piece in batch], add_special_tokens=False, verbose=False)["input_ids"]
             for piece, ids in zip(batch, encoded):
-                out.write(np.array(end if piece is END else ids, _dtype(len(tokenizer))).tobytes())
-
-
-def _dtype(vocabulary: int) -> str:
-    return "<u2" if vocabulary <= 1 << 16 else "<u4"
+                out.write(np.array(end if piece is END else ids, dtype).tobytes())
 
 
 def is_cache(path: Path) -> bool:
@@ -85,33 +95,36 @@ def cache_tokens(
     root: Path,
     tokenizer: str | None,
     vocabulary: int,
-    field: str = "text",
+    field: str | None = None,
 ) -> Path:
-    """The folder under `root` that holds these files' tokens. It is made unless it is there and the files are
-    unchanged."""
-    if len(train) == 1 and is_cache(train[0]):
-        if valid or tokenizer:
-            raise LowRankError(f"{train[0]} already holds tokens and a tokenizer. Leave out --valid and --tokenizer.")
+    """The folder under `root` that holds this text's tokens. It is made unless it is there, of the same files."""
+    if caches := list(filter(is_cache, (*train, *valid))):
+        if len(train) > 1 or valid or tokenizer:
+            raise LowRankError(
+                f"{caches[0]} already holds tokens and a tokenizer. Give it alone, with no --valid or --tokenizer."
+            )
         return train[0]
-    for path in (*train, *valid):
-        next(filter(None, read_pieces(path, field)))
-
-    def stamp(path: Path) -> list[Any]:
-        return [str(path.resolve()), *([path.stat().st_size, path.stat().st_mtime_ns] if path.exists() else [])]
-
-    recipe = [[*map(stamp, train)], [*map(stamp, valid)], stamp(Path(tokenizer)) if tokenizer else vocabulary, field]
+    splits = {"train": find_shards(train, TRAINING), "valid": find_shards(valid, VALIDATION)}
+    stamps = [[_stamp_of_text(path, field) for path in files] for files in splits.values()]
+    recipe = [*stamps, _stamp(Path(tokenizer)) if tokenizer else vocabulary, field or DEFAULT_FIELD]
     folder = root / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]
     if is_cache(folder):
         return folder
+    for files in filter(None, splits.values()):
+        _require_text(files, field)
     partial = root / f"partial-{os.urandom(4).hex()}"
     partial.mkdir(parents=True)
     try:
-        model = load_tokenizer(tokenizer) if tokenizer else _train_tokenizer(train, field, vocabulary)
+        model = load_tokenizer(tokenizer) if tokenizer else _train_tokenizer(splits["train"], field, vocabulary)
         model.save_pretrained(partial)
-        _write_tokens(train, field, model, partial / "train.bin")
-        _write_tokens(valid, field, model, partial / "valid.bin")
+        skipped = Counter({NULL_ROWS: 0, EMPTY_FILES: 0})
+        for split, files in splits.items():
+            pieces = (piece for path in files for piece in read_pieces(path, field, skipped))
+            _write_tokens(pieces, model, partial / f"{split}.bin")
+        if skipped.total():
+            print(f"Skipped: null rows {skipped[NULL_ROWS]:,}, empty files {skipped[EMPTY_FILES]:,}.", file=sys.stderr)
         facts = {"format_version": FORMAT_VERSION, "vocabulary": len(model), "end_token": model.eos_token_id}
-        (partial / "tokens.json").write_text(json.dumps(facts))
+        (partial / "tokens.json").write_text(json.dumps(facts | skipped))
         try:
             partial.rename(folder)
         except OSError:
@@ -122,47 +135,19 @@ def cache_tokens(
     return folder
 
 
-class Windows:
-    """The tokens in windows of `length + 1`, in a shuffled order that depends only on the seed.
-
-    So a run can resume at any step, with any number of workers, and see the data that it would have seen.
-    """
-
-    def __init__(self, tokens: np.ndarray, length: int, seed: int) -> None:
-        self.tokens, self._length, self._seed = tokens, length, seed
-        self.count = (len(tokens) - 1) // length
-
-    def take(self, positions: Sequence[int]) -> torch.Tensor:
-        starts = [self._shuffled(position) * self._length for position in positions]
-        return torch.from_numpy(np.stack([self.tokens[at : at + self._length + 1] for at in starts]).astype(np.int64))
-
-    def _shuffled(self, position: int) -> int:
-        epoch, index = divmod(position, self.count)
-        chance = random.Random(f"{self._seed} {epoch}")
-        # A stride near the golden section, prime to the count, visits every window once and keeps neighbours apart.
-        stride = int(self.count * chance.uniform(0.58, 0.66)) + 1
-        while math.gcd(stride, self.count) != 1:
-            stride += 1
-        return (chance.randrange(self.count) + index * stride) % self.count
+def _require_text(files: Sequence[Path], field: str | None) -> None:
+    """It begins every file, so that a bad one is named before hours are spent on the others."""
+    if not sum(next(read_pieces(path, field), None) is not None for path in files):
+        others = f", and so are the other {len(files) - 1:,}" if files[1:] else ""
+        raise LowRankError(f"The text file {files[0]} is empty{others}. Name a file that holds text.")
 
 
-class Corpus:
-    def __init__(self, folder: Path, length: int, seed: int) -> None:
-        facts = json.loads((folder / "tokens.json").read_text())
-        if facts["format_version"] > FORMAT_VERSION:
-            raise LowRankError(f"{folder} was made by a newer lowrank. Upgrade, or pass the text files instead.")
-        self.folder, self.vocabulary, self.end_token = folder, facts["vocabulary"], facts["end_token"]
-        train, valid = (
-            np.memmap(path, _dtype(self.vocabulary), "r") if path.stat().st_size else np.empty(0)
-            for path in (folder / "train.bin", folder / "valid.bin")
-        )
-        if not len(valid):
-            held_out = min(max(len(train) // 50, length + 1), 1 << 22)
-            train, valid = train[:-held_out], train[-held_out:]
-        if min(len(train), len(valid)) <= length:
-            raise LowRankError(
-                f"The text gives {len(train)} training and {len(valid)} validation tokens, and each needs more than "
-                f"the sequence length, {length}. Give more text, or lower --sequence-length."
-            )
-        self.train, self.valid = Windows(train, length, seed), Windows(valid, length, 0)
-        self.fingerprint = hashlib.sha256(train[: 1 << 20].tobytes() + str(len(train)).encode()).hexdigest()[:16]
+def _stamp(path: Path) -> list[Any]:
+    return [str(path.resolve()), *([path.stat().st_size, path.stat().st_mtime_ns] if path.exists() else [])]
+
+
+def _stamp_of_text(path: Path, field: str | None) -> list[Any]:
+    """Release 0.1 took records for plain text unless one of two suffixes said JSON. Those caches do not count."""
+    was_json = {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]}
+    kind = format_of(path, field)
+    return _stamp(path) if kind == ("JSON lines" if was_json else "text") else [*_stamp(path), kind]

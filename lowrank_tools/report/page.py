@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from lowrank_core.metrics import Metrics
 from lowrank_tools import units
 
 from . import plots
-from .metrics import Metrics
 
 LOW_SHARE = 0.15
 """A rule of thumb: below this, a basis misses so much that the gradient waits many steps in the residual."""

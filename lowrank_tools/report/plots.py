@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from .metrics import Metrics
+from lowrank_core.metrics import Metrics
 
 KINDS = ("cores", "refresh", "deltas", "dense", "control", "gathers")
 POINTS = 600

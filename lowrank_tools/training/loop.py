@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lowrank_core import LowRankError
+from lowrank_core import LowRankError, metrics
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.collectives import all_gather, collective_device, world, world_rank, world_size
 from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.spans import ceil_div
 from lowrank_tools import units
-from lowrank_tools.data.tokens import Corpus
-from lowrank_tools.report import metrics
+from lowrank_tools.data.corpus import Corpus
 
 from .backends import DTYPES, Trainee
 from .launch import say

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from lowrank_core import LowRankError
+from lowrank_tools.data.corpus import Corpus, Windows
 from lowrank_tools.data.text import PIECE_CHARACTERS, read_pieces
-from lowrank_tools.data.tokens import Corpus, Windows, cache_tokens
+from lowrank_tools.data.tokens import cache_tokens
 from lowrank_tools.training.config_file import read_config
 
 TEXT = "Café, naïve.\nA second line.\n" * 6000 + "End"

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from lowrank_core.metrics import append_metrics, read_metrics, start_metrics
 from lowrank_tools.cli import main
-from lowrank_tools.report.metrics import append_metrics, read_metrics, start_metrics
 
 NAME = "=1+1 <img src=x onerror=alert(1)> $x^$ 実験"
 LAYER = "@SUM(A1)<script>document.title='owned'</script>"

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.faults import kill_repeatedly, wait_for_step
 from benchmarks.harness.cluster import Cluster
+from lowrank_core.metrics import read_metrics
 from lowrank_tools.cli import main
-from lowrank_tools.report.metrics import read_metrics
 from lowrank_tools.training import models
 from lowrank_tools.training.backends import BACKENDS
 from lowrank_tools.training.launch import free_port

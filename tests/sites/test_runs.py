@@ -209,7 +209,7 @@ def command(arguments):
 def test_lowrank_train_reads_other_data_at_each_site_and_ends_on_one_model(sites, tmp_path, text):
     from safetensors.torch import load_file
 
-    from lowrank_tools.report.metrics import read_metrics
+    from lowrank_core.metrics import read_metrics
 
     jobs = [sites.launch(node) for node in (0, 1)]
     for node, job in enumerate(jobs):

@@ -13,6 +13,7 @@ from .local_steps import LocalSteps
 from .nodes import Nodes
 from .ours import Ours
 from .training import train
+from .workload import Workload
 
 CONTESTANTS: dict[str, type[Contestant]] = {
     "dense": Contestant,
@@ -32,7 +33,7 @@ CONTESTANTS: dict[str, type[Contestant]] = {
 _HERE = "benchmarks/harness/panel"
 _TRAINING = (
     *(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training")),
-    "lowrank_tools/data/tokens.py",
+    "lowrank_tools/data/corpus.py",
     "lowrank_tools/training/models.py",
 )
 _RIVALS = (
@@ -57,12 +58,12 @@ def open_results(novels: Path, path: Path) -> Ledger:
         return train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed))
 
     def origin(run: Run) -> str:
-        (text,), _ = run.workload.files(novels)
-        return f"{code_of(run)} on {_text_digest(text)}"
+        return f"{code_of(run)} on {_tokens_digest(run.workload, novels)}"
 
     return Ledger(path, trained, origin)
 
 
 @functools.cache
-def _text_digest(text: Path) -> str:
-    return hashlib.sha256(text.read_bytes()).hexdigest()[:8]
+def _tokens_digest(workload: Workload, novels: Path) -> str:
+    corpus = workload.corpus(novels, 0)
+    return hashlib.sha256(corpus.train.tokens.tobytes() + corpus.valid.tokens.tobytes()).hexdigest()[:8]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowrank_tools.data.tokens import Corpus
+from lowrank_tools.data.corpus import Corpus
 from lowrank_tools.training.models import lr_factor
 
 from .contestant import Contestant, Run

@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 
 from benchmarks.harness.python_source import write_source
-from lowrank_tools.data.tokens import Corpus, cache_tokens
+from lowrank_tools.data.corpus import Corpus
+from lowrank_tools.data.tokens import cache_tokens
 
 TOKENS = Path("runs/tokens")
 SEQUENCE_LENGTH, HEAD_WIDTH, LAYERS = 64, 32, 2

@@ -6,10 +6,41 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowrank_core import LowRankError
+from .errors import LowRankError
+from .stats import Stats
 
 FORMAT_VERSION = 1
 FILE_NAME = "metrics.jsonl"
+CAPTURED_EVERY = 50
+
+
+def file_of(destination: Path) -> Path:
+    return destination if destination.suffix == ".jsonl" else destination / FILE_NAME
+
+
+def claim(destination: Path) -> Path:
+    """The file of metrics, once it is sure that it can be written and is nobody else's."""
+    file = file_of(destination)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as opened:
+            if opened.tell():
+                read_metrics(file)
+    except OSError as error:
+        raise LowRankError(f"{file} cannot be written ({error.strerror}). Set 'metrics' to another folder.") from None
+    except LowRankError:
+        raise LowRankError(f"{file} holds something else already. Set 'metrics' to another folder.") from None
+    return file
+
+
+def from_stats(stats: Stats, step: int) -> dict[str, Any]:
+    """The fields of a row that the optimizer knows."""
+    row: dict[str, Any] = {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
+    row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
+    row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs", "sites")}
+    if step % CAPTURED_EVERY == 0:
+        row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
+    return row
 
 
 def start_metrics(path: Path, step: int, facts: dict[str, Any]) -> None:
@@ -49,6 +80,8 @@ def read_metrics(path: Path) -> Metrics:
             except ValueError:
                 row = None
             if isinstance(row, dict) and isinstance(row.get("step"), int):
+                if metrics.rows and metrics.rows[-1]["step"] == row["step"] and "loss" not in row:
+                    row = metrics.rows.pop() | row
                 metrics.rows.append(row)
             elif isinstance(row, dict) and all(isinstance(row.get(key), int) for key in ("format_version", "start")):
                 if row["format_version"] > FORMAT_VERSION:
