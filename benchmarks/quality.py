@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness.panel import local_report, report
+from benchmarks.harness.panel import for_the_planner, local_report, report
 from benchmarks.harness.panel.results import open_results
 from benchmarks.harness.tables import RESULTS
 
 PARTS = {"panel": report.panel, "widths": report.widths, "rivals": report.rivals, "settings": report.settings}
 PARTS |= {"local": local_report.rivals, "local-large-batch": local_report.large_batch}
+PARTS |= {"planner": for_the_planner.write}
 
 
 def main() -> None:

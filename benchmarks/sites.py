@@ -111,7 +111,7 @@ def faults(job: Job, count: int) -> None:
             pauses[fault].append(max(b - a for its in times for a, b in pairwise(its) if b > began))
             print(fault, node, f"{pauses[fault][-1]:.1f} s, at step {journal.rows('step')[-1]['step']}", flush=True)
         losses = _losses(sites)
-    calm = replace(job, folder=job.folder / "calm", steps=len(journal.rows("step")) // SITES, seconds_a_step=0.04)
+    calm = replace(job, folder=job.folder / "calm", steps=len(journal.rows("step")) // SITES)
     calm.folder.mkdir()
     with Sites(SITES) as sites:
         for node in everyone:

@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +17,7 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import zero_to_fp32
+from deepspeed.utils.tensor_fragment import fragment_address
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 
@@ -190,13 +191,20 @@ def answer_for_fragments(answer: Callable[[Any], Any], patches: Patches) -> None
 
 def allowing_own_classes() -> AbstractContextManager[None]:
     """For reading stock DeepSpeed's files with `weights_only`."""
-    return torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler])
+    return torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler, fragment_address])
+
+
+@contextmanager
+def loading_weights_only() -> Iterator[None]:
+    """DeepSpeed's own readers would unpickle anything."""
+    flags = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    with allowing_own_classes(), mock.patch.dict(os.environ, flags):
+        yield
 
 
 def stock_stage_3_weights(folder: Path) -> dict[str, Any]:
-    """Each is put together when `contiguous` is called. DeepSpeed's reader unpickles anything without the flags."""
-    flags = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
-    with allowing_own_classes(), mock.patch.dict(os.environ, flags):
+    """Each is put together when `contiguous` is called."""
+    with loading_weights_only():
         return zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder.parent), folder.name, lazy_mode=True)
 
 

@@ -1,17 +1,22 @@
 """`save_checkpoint` and `load_checkpoint`: the core's files, laid out so that DeepSpeed's own tools read them too."""
 
 import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.agreement import on_every_rank, require_agreement
+from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.storage.checkpoint import rank_record, restore
-from lowrank_core.storage.folders import SUFFIX, write_durably, write_save
+from lowrank_core.storage.choosing import load_newest, saves_in
+from lowrank_core.storage.files import write_durably
+from lowrank_core.storage.folders import SUFFIX
 from lowrank_core.storage.pieces import SAME_CHECKPOINT
+from lowrank_core.storage.writing import Save, finish_saving, write_save
 
 from . import stock_checkpoint
 from .stock_checkpoint import MODEL_FILE, NOT_STOCK
@@ -27,20 +32,26 @@ def save(
     client_state: dict[str, Any] | None = None,
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
-) -> bool:
+    *,
+    wait: bool = True,
+) -> bool | Save:
+    """With `wait=False`, the files are written while training goes on, and it returns what has a `wait()`."""
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     require_agreement({"the checkpoint's tag": tag}, "Pass the same tag on every rank.")
-    engine.before_step()
-    with engine.optimizer.shared_weights():
-        write_save(Path(save_dir, tag), _files(engine, client_state or {}, exclude_frozen_parameters))
-    with on_every_rank():
+    draft = Path(save_dir, f".latest.{world_rank()}.partial")
+
+    def once_whole() -> None:
         if engine.local_rank == 0:
             engine.copy_recovery_scripts(str(save_dir))
             if save_latest:
-                partial = Path(save_dir, f".latest.{world_rank()}.partial")
-                write_durably(partial, lambda file: file.write(tag.encode()))
-                partial.replace(Path(save_dir, "latest"))
-    return True
+                write_durably(draft, lambda file: file.write(tag.encode()))
+                draft.replace(Path(save_dir, "latest"))
+
+    engine.before_step()
+    with engine.optimizer.shared_weights():
+        files = _files(engine, client_state or {}, exclude_frozen_parameters)
+        under_way = write_save(Path(save_dir, tag), files, wait, once_whole)
+    return wait or under_way
 
 
 def _files(engine: Any, client_state: dict[str, Any], exclude_frozen_parameters: bool) -> dict[str, dict[str, Any]]:
@@ -82,12 +93,39 @@ def load(
             raise LowRankError(
                 "custom_load_fn cannot work with LowRankAdam. Load those weights before deepspeed.initialize."
             )
-        if tag is None and Path(load_dir, "latest").is_file():
-            tag = Path(load_dir, "latest").read_text().strip()
-    require_agreement({"the latest checkpoint": tag and str(tag)}, SAME_CHECKPOINT)
-    if tag is None:
+    finish_saving()
+    require_agreement({"the checkpoint's tag": tag and str(tag)}, "Pass the same tag on every rank.")
+    with on_every_rank():
+        latest = Path(load_dir, "latest")
+        own = latest.read_text().strip() if tag is None and latest.is_file() else None
+    latest_tags = set(gather_json(own)) - {None}
+    if tag is None and not latest_tags:
         return None, None
-    folder, optimizer_too = Path(load_dir, str(tag)), load_optimizer_states and not load_module_only
+    optimizer_too = load_optimizer_states and not load_module_only
+    load_one = partial(_load, engine, load_module_strict, optimizer_too, load_lr_scheduler_states, load_module_only)
+    folders = _from_the_latest_back(Path(load_dir), latest_tags) if tag is None else [Path(load_dir, str(tag))]
+    folder, client_state = load_newest(folders, load_one)
+    return str(folder), client_state
+
+
+def _from_the_latest_back(root: Path, tags: set[str]) -> Iterator[Path]:
+    """Collective. `tags` are those that the nodes' `latest` files name."""
+    named = [root / tag for tag in sorted(tags)]
+    if len(named) == 1:
+        yield named[0]
+    saves = saves_in(root)
+    first = next((index for index, save in enumerate(saves) if save in named), 0)
+    yield from (save for save in saves[first:] or named if [save] != named)
+
+
+def _load(
+    engine: Any,
+    load_module_strict: bool,
+    optimizer_too: bool,
+    load_lr_scheduler_states: bool,
+    load_module_only: bool,
+    folder: Path,
+) -> dict[str, Any]:
     engine.before_step()
     with on_every_rank():
         stock = stock_checkpoint.read(folder)
@@ -95,11 +133,11 @@ def load(
     if stock is not None:
         stock_checkpoint.load_weights(engine, folder, stock, optimizer_too, load_module_strict)
         if load_module_only:
-            return str(folder), {}
+            return {}
         _resume_counting(engine, {name: stock[name] for name in _COUNTERS}, stock, load_lr_scheduler_states)
         if load_lr_scheduler_states and engine.lr_scheduler:
             stock_checkpoint.apply_schedule(engine.lr_scheduler)
-        return str(folder), {key: value for key, value in stock.items() if key not in ("module", "optimizer")}
+        return {key: value for key, value in stock.items() if key not in ("module", "optimizer")}
 
     record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
     engine.weights_were_written()
@@ -109,7 +147,7 @@ def load(
         _resume_counting(engine, counters, saved, load_lr_scheduler_states)
     if optimizer_too and engine.optimizer.loss_scaler:
         vars(engine.optimizer.loss_scaler).update(saved.get("loss_scaler", {}))
-    return str(folder), record["extra"] or {}
+    return record["extra"] or {}
 
 
 def _resume_counting(engine: Any, counters: dict[str, int], saved: dict[str, Any], scheduler_too: bool) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
+from lowrank_core.deepspeed_config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon
 from lowrank_core.layout.shard import Layout
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import adamw_groups
 
 from . import _deepspeed, checkpoint
-from .config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from .optimizer import LowRankAdam
 from .stage3 import is_partitioned_in_nodes, partition_group, stage3_layout
 

@@ -11,7 +11,8 @@ from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.selection import clean_name
 from lowrank_core.storage.checkpoint import write_weights
-from lowrank_core.storage.folders import SUFFIX, read_file
+from lowrank_core.storage.files import read_file
+from lowrank_core.storage.folders import SUFFIX
 from lowrank_core.storage.pieces import abandon_any_step
 from lowrank_core.storage.state_dicts import NOT_LOWRANKS, take_rates_from, warn_of_fresh_state
 

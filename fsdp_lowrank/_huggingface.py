@@ -17,7 +17,7 @@ from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.patches import LIBRARY_PATCHES
 from lowrank_core.stats import innermost
 from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
-from lowrank_core.storage.folders import read_file
+from lowrank_core.storage.files import read_file
 from lowrank_core.storage.state_dicts import NOT_LOWRANKS, take_rates_from, warn_of_fresh_state
 
 Clip = Callable[[list[Tensor], float, float], Tensor | None]

@@ -52,7 +52,8 @@ class Meter:
         self._step = step
         self._totals = {name: total + getattr(pace, name) for name, total in self._totals.items()}
         row = {"step": step, "loss": loss, "lr": float(lr), "tokens_per_second": pace.tokens_per_second}
-        self._write(metrics.append_metrics, row | self._totals | metrics.from_stats(stats, step))
+        row |= self._totals | metrics.from_stats(stats, with_captured=step % metrics.CAPTURED_EVERY == 0)
+        self._write(metrics.append_metrics, row)
 
     def add_validation_loss(self, loss: float) -> None:
         if self._step is not None:

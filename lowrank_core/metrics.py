@@ -33,12 +33,12 @@ def claim(destination: Path) -> Path:
     return file
 
 
-def from_stats(stats: Stats, step: int) -> dict[str, Any]:
+def from_stats(stats: Stats, with_captured: bool) -> dict[str, Any]:
     """The fields of a row that the optimizer knows."""
     row: dict[str, Any] = {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
     row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
     row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs", "sites")}
-    if step % CAPTURED_EVERY == 0:
+    if with_captured:
         row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
     return row
 

@@ -22,11 +22,14 @@ from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare
 from lowrank_tools.training.launch import process_group, say
 from lowrank_tools.training.loop import Intervals, Loop
 from lowrank_tools.training.model_folder import replace_model_folder
+from lowrank_tools.training.model_source import checked_config
 from lowrank_tools.training.recipe import make_recipe, preset_of
 
 from . import units
+from .planner.shapes import describe_model
 from .training import models
 
+LARGEST_BATCH = 1 << 24
 STOPPED = 143
 """The exit status after a signal, so that a scheduler does not take the run for finished."""
 
@@ -48,17 +51,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="default: the config's, or fp32")
     add_settings(parser)
     add("--steps", type=count, default=1000)
-    add("--batch-size", type=count, help="sequences a step, over all workers")
+    add("--batch-size", type=at_least(1, LARGEST_BATCH), help="sequences a step, over all workers")
     add("--micro-batch-size", type=count, help="the most sequences in one forward pass")
     add("--sequence-length", type=count)
     add("--lr", type=positive, help="the peak learning rate")
     add("--embedding-lr-factor", type=positive, help="the rate of embeddings, head and norms, as a multiple of --lr")
     add("--activation-checkpointing", action="store_true")
-    add("--seed", type=at_least(0), default=0)
+    add("--seed", type=at_least(0, 2**31 - 1), default=0)
     add("--log-every", type=count, default=10)
     add("--eval-every", type=at_least(0), default=500, help="0: only at the end")
     add("--eval-sequences", type=count, default=1024)
     add("--save-every", type=at_least(0), default=500, help="0: only at the end, and on a signal")
+    add("--resume-from", type=Path, help="a checkpoint's folder (default: the newest good one in --output)")
     add_launch(parser)
 
 
@@ -78,7 +82,8 @@ def run(args: argparse.Namespace) -> int:
 def train(args: argparse.Namespace) -> dict[str, Any] | None:
     """Collective. Returns the last row of metrics, or None if a signal stopped the run."""
     with on_every_rank():
-        recipe, config = make_recipe(args), models.model_config(args.model)
+        recipe, config = make_recipe(args), checked_config(args.model)
+        _require_room(args.model)
         if (args.output / "model").exists() and not (args.output / "checkpoints").exists():
             raise LowRankError(f"{args.output} holds a finished run. Name another --output, or remove that folder.")
     setup = recipe.setup
@@ -106,13 +111,25 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
         f"Training {facts['parameters']:,} parameters with {facts['optimizer']}, {setup.backend}, {world_size()} "
         "workers"
     )
-    row = Loop(trainee, corpus, recipe, every, args.output).run(facts)
+    row = Loop(trainee, corpus, recipe, every, args.output).run(facts, args.resume_from)
     if row is None:
-        say("Stopped. The AdamW baseline keeps no checkpoint." if setup.dense else "Saved. Run this again to carry on.")
+        say("Stopped. Run this again to carry on from the last checkpoint.")
     else:
         _export(trainee, model.config, corpus, args.output / "model")
     trainee.close()
     return row
+
+
+def _require_room(model: str) -> None:
+    size, device = 4 * describe_model(model).numel, collective_device()
+    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if device.type != "cpu":
+        room = max(room, torch.get_device_module(device).mem_get_info(device)[1])
+    if size > room:
+        raise LowRankError(
+            f"{model} takes {units.size(size)} until it is sharded, and this machine has {units.size(room)}. Use a "
+            "smaller model or a larger machine."
+        )
 
 
 def _corpus(args: argparse.Namespace, length: int, order: int) -> Corpus:

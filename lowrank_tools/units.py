@@ -30,26 +30,28 @@ def _scaled(number: str, prefix: str, binary: str) -> float:
     return float(number) * (1024 if binary else 1000) ** _PREFIXES[prefix.lower()]
 
 
+def _within(value: float, least: float, most: float, text: str, limits: str) -> float:
+    if not least <= value <= most:
+        raise LowRankError(f"{text!r} is out of range. Give a value from {limits}.")
+    return value
+
+
 def read_rate(text: str) -> float:
     """Bytes a second. A small b is a bit, and a capital B a byte."""
     match = re.fullmatch(rf"{_NUMBER}([kmgt]?)(i?)(bits?|bytes?|b)\s*(?:ps|/s|/sec)\s*", text, re.IGNORECASE)
-    if (
-        not match
-        or not 0 < float(match[1]) < float("inf")
-        or (match[4] == "B" and "ps" in text.lower() and text.isupper())
-    ):
+    if not match or not float(match[1]) or (match[4] == "B" and "ps" in text.lower() and text.isupper()):
         raise LowRankError(f"The rate {text!r} needs a number above 0 and a clear unit, such as 10Gbps or 1.25GB/s.")
     in_bytes = match[4] == "B" or match[4].lower().startswith("byte")
-    return _scaled(match[1], match[2], match[3]) / (1 if in_bytes else 8)
+    return _within(_scaled(match[1], match[2], match[3]) / (1 if in_bytes else 8), 1, 1e18, text, "1 B/s to 1e6 TB/s")
 
 
 def read_size(text: str) -> float:
     if not (match := re.fullmatch(rf"{_NUMBER}([kKMGT]?)(i?)B\s*", text)):
         raise LowRankError(f"The size {text!r} needs a number and a unit of bytes, such as 80GB.")
-    return _scaled(match[1], match[2], match[3])
+    return _within(_scaled(match[1], match[2], match[3]), 1, 1e18, text, "1 B to 1e6 TB")
 
 
 def read_duration(text: str) -> float:
     if not (match := re.fullmatch(rf"{_NUMBER}(us|µs|ms|s)\s*", text)):
         raise LowRankError(f"The time {text!r} needs a number and a unit, such as 60ms.")
-    return float(match[1]) * {"s": 1, "ms": 1e-3}.get(match[2], 1e-6)
+    return _within(float(match[1]) * {"s": 1, "ms": 1e-3}.get(match[2], 1e-6), 0, 3600, text, "0 s to 3600 s")

@@ -4,13 +4,14 @@ import io
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowrank_core.comm.agreement import on_every_rank
+from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
@@ -19,18 +20,35 @@ from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.stats import innermost
 
 from . import pieces
-from .folders import SUFFIX, read_newest_save, write_save
+from .choosing import first_usable, load_newest, saves_in, selections, signature
+from .files import read_file
+from .folders import SUFFIX, Label, find_newest_save
 from .parts import assemble, part, require_cover
+from .writing import Save, finish_saving, write_save
 
 
-def save_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, extra: Any = None) -> None:
-    """Save the model's weights, the optimizer and `extra` (tensors and plain values). Every rank calls this."""
-    write_rank_record(Path(folder), rank_record(innermost(optimizer), extra))
+def save_checkpoint(
+    folder: str | os.PathLike[str], optimizer: LowRankOptimizer, extra: Any = None, *, wait: bool = True
+) -> Save | None:
+    """Save the model's weights, the optimizer and `extra` (tensors and plain values). Every rank calls this.
+
+    With `wait=False` it only takes a copy, which is written while training goes on. Call `wait()` on what it returns
+    before the program ends.
+    """
+    save = write_rank_record(Path(folder), rank_record(innermost(optimizer), extra), wait)
+    return None if wait else save
 
 
 def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer, *, weights_only: bool = False) -> Any:
-    """Restore the model's weights and, unless `weights_only`, the optimizer. Returns `extra`. Every rank calls this."""
-    return restore(Path(folder), innermost(optimizer), not weights_only, strict=True)["extra"]
+    """Restore the model's weights and, unless `weights_only`, the optimizer. Returns `extra`. Every rank calls this.
+
+    Of a folder that holds several checkpoints, it loads the newest that is whole and that all nodes have.
+    """
+    finish_saving()
+    root, load = Path(folder), partial(restore, optimizer=innermost(optimizer), optimizer_too=not weights_only)
+    is_a_save = any(gather_json(any(root.glob(f"*{SUFFIX}"))))
+    _, record = load_newest([root] if is_a_save else saves_in(root) or [root], load)
+    return record["extra"]
 
 
 def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) -> dict[str, Any]:
@@ -46,6 +64,7 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
         "format_version": pieces.FORMAT_VERSION,
         "rank": world_rank(),
         "world_size": world_size(),
+        "layout": signature(engine.layout),
         "weights": weights,
         "shapes": {shard.name: list(shard.info.shape) for shard in shards},
         "buffers": engine.layout.buffers(),
@@ -67,16 +86,25 @@ def _warn_if_unloadable(extra: Any) -> None:
         )
 
 
-def write_rank_record(folder: Path, record: dict[str, Any]) -> None:
-    write_save(folder, {f"rank_{world_rank()}{SUFFIX}": {"lowrank": record}})
+def write_rank_record(folder: Path, record: dict[str, Any], wait: bool = True) -> Save:
+    return write_save(folder, {f"rank_{world_rank()}{SUFFIX}": {"lowrank": record}}, wait)
+
+
+def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, strict: bool = True) -> dict[str, Any]:
+    """Collective. Returns a rank's record. Without `strict`, weights that the checkpoint lacks keep their values."""
+    finish_saving()
+    choices = selections(find_newest_save(folder), optimizer.engine.layout)
+    _, record, _ = first_usable(choices, partial(_restore_from, folder, optimizer, optimizer_too, strict))
+    return record
 
 
 @torch.no_grad()
-def restore(folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, strict: bool) -> dict[str, Any]:
-    """Collective. Returns a rank's record. Without `strict`, weights that the checkpoint lacks keep their values."""
+def _restore_from(
+    folder: Path, optimizer: LowRankOptimizer, optimizer_too: bool, strict: bool, files: list[Label]
+) -> dict[str, Any]:
     layout = optimizer.engine.layout
-    records = read_newest_save(folder)
     with on_every_rank():
+        records = [read_file(folder / label.name)["lowrank"] for label in files]
         shapes, parts = records[0]["shapes"], {}
         for shard in layout.shards:
             name, shape = shard.name, list(shard.info.shape)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.errors import LowRankError
 from lowrank_core.spans import Span
+
+from .files import UnusableSave
 
 Piece = dict[str, Any]
 """What one rank saves of an optimizer."""
@@ -39,7 +40,7 @@ def assemble(parts: Sequence[dict[str, Any]], span: Span, like: Tensor) -> Tenso
 
 def require_cover(parts: Sequence[dict[str, Any]], span: Span, what: str) -> None:
     if not covers(parts, span):
-        raise LowRankError(
+        raise UnusableSave(
             f"Part of {what} is missing from what rank {world_rank()} was given. Every rank must save its state, and "
             "each node needs the files of one whole node (of all ranks, if the model was fully sharded)."
         )

@@ -23,8 +23,8 @@ def at_least(least: int, most: int = LARGEST_COUNT) -> Callable[[str], int]:
 
 
 def positive(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"{text} must be a number above 0")
+    if not 1e-12 <= float(text) <= LARGEST_COUNT:
+        raise argparse.ArgumentTypeError(f"{text} must be a number above 0, from 1e-12 to 1e9")
     return float(text)
 
 

@@ -3,67 +3,103 @@
 import argparse
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, without_adam_keys
-from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.settings import read_settings
+from lowrank_core.spans import ceil_div
 from lowrank_tools import units
-from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload
+from lowrank_tools.planner import measured, text
+from lowrank_tools.planner.choice import BUSY, Choice, choose
+from lowrank_tools.planner.configs import UsersConfig
+from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload, plan_for
 from lowrank_tools.planner.shapes import describe_model
 from lowrank_tools.training.backends import DTYPES
-from lowrank_tools.training.config_file import read_config, section, without_auto
+from lowrank_tools.training.config_file import read_config
 
 from .arguments import add_settings, at_least, not_negative, positive, share
 
 FORMAT_VERSION = 1
 TF32_PACE = 0.5
 """Of tensor cores, against their pace in 16 bits."""
-WORTHWHILE = 1.1
-"""A smaller speed-up than this is within the estimate's error."""
+NODES, TOKENS, DTYPE = 2, 16384, "bf16"
+"""Where neither a flag nor the config says."""
+MOST_NODES, MOST_DEVICES, MOST_TOKENS = 100_000, 1024, 10**8
+
+
+def _sizes(given: str) -> list[int]:
+    return [at_least(1, MOST_DEVICES)(each) for each in given.split(",")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
-    add, count = parser.add_argument, at_least(1)
-    add("model", help="a preset of lowrank train, a transformers config file, or a model's folder")
-    add("--nodes", type=count, default=2, help="machines")
-    add("--devices-per-node", type=count, default=8, help="devices that share a fast link")
-    add("--link", required=True, default=argparse.SUPPRESS, help="what a node can send, such as 10Gbps or 1.25GB/s")
-    add("--round-trip", default="1ms", help="between two nodes")
-    add("--tokens-per-device", type=count, default=16384, help="in one step")
-    add("--dtype", choices=DTYPES, default="bf16", help="of weights and gradients")
-    add("--device-tflops", type=positive, default=400, help="sustained in training")
-    add("--device-fp32-tflops", type=positive, default=40, help="sustained in matmuls without tensor cores")
-    add("--device-memory", default="80GB", help="of one device")
-    add("--device-memory-speed", default="2TB/s", help="sustained")
-    add("--node-link", default="300GB/s", help="what a device can receive from the others of its node")
-    add("--kernel-launch", default="0.01ms", help="the host's time for one kernel")
-    add("--dense-overlap", type=share, default=DENSE_OVERLAP, help="the share of compute that hides AdamW's transfers")
-    add("--steps", type=count, default=10000, help="of the run that is priced")
-    add("--device-price", type=not_negative, help="of a device for an hour")
-    add("--traffic-price", type=not_negative, help="of a GB between nodes")
+    def add(name: str, text: str, **options: Any) -> None:
+        default = "" if options.get("default") is None else " (default: %(default)s)"
+        parser.add_argument(name, help=text + default, **options)
+
+    tokens = at_least(1, MOST_TOKENS)
+    add("model", "a preset of lowrank train, a name on the Hugging Face hub, a config file or a model's folder")
+    add("--nodes", f"machines (default: {NODES})", type=at_least(1, MOST_NODES))
+    add("--devices-per-node", "one number, or one for each machine, such as 8,8,4,4", type=_sizes, default="8")
+    add("--link", "a node's rate to the others, such as 10Gbps or 1.25GB/s", required=True)
+    add("--upload", "what a node can send, if that is less than --link")
+    add("--round-trip", "between two nodes", default="1ms")
+    add("--busy", "the share of the time for which devices are not to wait", type=share, default=BUSY)
+    add("--tokens-per-device", f"in one step (default: the config's, or {TOKENS})", type=tokens)
+    add("--sequence-length", "default: the preset's, or at most 2048", type=tokens)
+    add("--micro-batch-size", "sequences in one pass (default: the config's, or as many as fit)", type=tokens)
+    add("--dtype", f"of weights and gradients (default: the config's, or {DTYPE})", choices=DTYPES)
+    add("--device-tflops", "sustained in training", type=positive, default=400)
+    add("--device-fp32-tflops", "sustained in matmuls without tensor cores", type=positive, default=40)
+    add("--device-memory", "of one device", default="80GB")
+    add("--device-memory-speed", "sustained", default="2TB/s")
+    add("--node-link", "what a device can receive from the others of its node", default="300GB/s")
+    add("--host-memory", "of one machine", default="2TB")
+    add("--host-link", "between a device and host memory, each way", default="25GB/s")
+    add("--kernel-launch", "the host's time for one kernel", default="0.01ms")
+    add("--dense-overlap", "the share of a pass that hides AdamW's transfers", type=share, default=DENSE_OVERLAP)
+    add("--steps", "of the run that is priced", type=at_least(1), default=10000)
+    add("--device-price", "of a device for an hour", type=not_negative)
+    add("--traffic-price", "of a GB between nodes", type=not_negative)
     add_settings(parser)
-    add("--config", type=Path, help="your DeepSpeed config, to patch; it is left as it is")
-    add("--write-config", type=Path, help="a new file for the recommended DeepSpeed config")
-    add("--json", action="store_true", help="print JSON")
+    add("--config", "your DeepSpeed config, to start from; it is left as it is", type=Path)
+    add("--write-config", "a new file for the recommended DeepSpeed config", type=Path)
+    add("--json", "print JSON", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
-    result = predict(args)
-    if args.write_config:
-        if args.write_config.exists():
-            raise LowRankError(f"{args.write_config} exists already. Name a new file, or remove that one.")
-        args.write_config.write_text(json.dumps(result["deepspeed_config"], indent=2) + "\n", encoding="utf-8")
-    print(json.dumps(result, indent=2) if args.json else _as_text(result, args))
+    result, hardware = _plan(args)
+    written = _write_configs(result, args.write_config, hardware) if args.write_config else []
+    if args.json:
+        print(json.dumps(result, indent=2))
+        return
+    devices = " + ".join(map(str, args.devices_per_node))
+    devices = devices if args.devices_per_node[1:] else f"{args.nodes or NODES} × {devices}"
+    lines = [
+        f"{args.model}: {result['parameters']:,} parameters in {result['dtype']}, on {devices} devices, linked at "
+        f"{units.rate(hardware.link)} with a round trip of {args.round_trip}",
+        f"Assumed for a device: {result['tokens_per_device']:,} tokens a step in sequences of "
+        f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s, {args.device_memory}, activation checkpointing",
+        *("", *text.table(result, args.steps), "", result["verdict"]),
+        *(text.advice(result, hardware) if result["lowrank"]["fits"] and hardware.nodes > 1 else ()),
+        *([f"Wrote {path}" for path in written] or ["--write-config FILE writes the DeepSpeed config."]),
+    ]
+    print("\n".join(lines))
 
 
-def read_hardware(args: argparse.Namespace) -> Hardware:
+def read_hardware(args: argparse.Namespace, node_size: int | None = None, has_hub: bool = False) -> Hardware:
+    """One job needs nodes of one size, so a larger machine is several. A site is a whole machine."""
+    sizes = args.devices_per_node if args.devices_per_node[1:] else args.devices_per_node * (args.nodes or NODES)
+    if args.nodes not in (None, len(sizes)):
+        raise LowRankError(f"--nodes is {args.nodes}, and --devices-per-node lists {len(sizes)}. Leave out --nodes.")
+    node_size = min(sizes) if has_hub else node_size or math.gcd(*sizes)
+    if not has_hub and any(size % node_size for size in sizes):
+        raise LowRankError(f"'node_size' is {node_size}, which does not divide every machine's devices. Leave it out.")
     return Hardware(
-        nodes=args.nodes,
-        node_size=args.devices_per_node,
-        link=units.read_rate(args.link),
+        nodes=len(sizes) if has_hub else sum(sizes) // node_size,
+        node_size=node_size,
+        link=min(map(units.read_rate, (args.link, args.upload or args.link))),
         round_trip=units.read_duration(args.round_trip),
         flops=args.device_tflops * 1e12,
         tensor_flops=args.device_tflops * 1e12 * TF32_PACE,
@@ -72,116 +108,99 @@ def read_hardware(args: argparse.Namespace) -> Hardware:
         memory=units.read_size(args.device_memory),
         node_link=units.read_rate(args.node_link),
         kernel_seconds=units.read_duration(args.kernel_launch),
+        host_memory=units.read_size(args.host_memory),
+        host_link=units.read_rate(args.host_link),
+        sizes=tuple(sizes),
+        has_hub=has_hub,
     )
 
 
 def predict(args: argparse.Namespace) -> dict[str, Any]:
-    hardware = read_hardware(args)
-    config = read_config(args.config) if args.config else {}
-    kind, params = _switched_over(section(config, "optimizer"))
-    params |= dict(args.set)
-    settings = MuonParams(without_auto(params)).settings if kind == "LowRankMuon" else without_auto(params)
-    work = Workload(describe_model(args.model), args.tokens_per_device, DTYPES[args.dtype].itemsize, hardware)
+    return _plan(args)[0]
 
-    # The simplest layout that fits. Stage 3 on single devices would gather weights over the slow link.
-    stages = (2, 3) if hardware.node_size > 1 else (2,)
-    choices: list[tuple[int, dict[str, Any]]] = [(s, extra) for extra in ({}, {"offload": True}) for s in stages]
-    estimates = [(s, extra, work.lowrank(f"zero{s}", settings | extra)) for s, extra in choices]
-    stage, extra, ours = next((each for each in estimates if each[2].memory <= hardware.memory), estimates[-1])
-    across_nodes = work.dense(False, args.dense_overlap).memory > hardware.memory
-    dense = work.dense(across_nodes, args.dense_overlap)
 
-    optimizer = {"type": kind, "params": params | extra}
-    zero = section(config, "zero_optimization") | {"stage": stage}
-    if stage == 3:
-        zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)
-    if not config:
-        config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0}
-        config["gradient_accumulation_steps"] = math.ceil(args.tokens_per_device / work.shape.sequence_length)
-        config |= {args.dtype: {"enabled": True}} if args.dtype != "fp32" else {}
+def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
+    theirs = UsersConfig(read_config(args.config) if args.config else {}, dict(args.set))
+    has_hub = "lighthouse" in theirs.settings
+    given = ({"site": "site-1"} if has_hub else {}) | theirs.settings
+    hardware, dtype = read_hardware(args, read_settings(given).node_size, has_hub), args.dtype or theirs.dtype or DTYPE
+    work, may_batch = _workload(args, theirs, hardware, dtype)
+    choice = choose(work, given, args.busy, not theirs.has_own_recipe, may_batch)
+    if hardware.nodes_a_machine > 1:
+        choice.settings["node_size"] = hardware.node_size
+        theirs.notes.append("A larger machine counts as several nodes. --set lighthouse=HOST:PORT plans sites instead.")
+    if has_hub:
+        choice.settings["site"] = given["site"]
+    config = theirs.rewritten(choice, dtype)
+    result = {"format_version": FORMAT_VERSION, "model": args.model, "parameters": work.shape.numel, "dtype": dtype}
+    result |= {"tokens_per_device": work.tokens, "sequence_length": work.shape.sequence_length}
+    return result | _comparison(choice, given, args) | {"notes": theirs.notes, "deepspeed_config": config}, hardware
+
+
+def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware, dtype: str) -> tuple[Workload, bool]:
+    """With whether its micro-batches, of one sequence each, may be joined."""
+    shape = describe_model(args.model)
+    shape = replace(shape, sequence_length=args.sequence_length or shape.sequence_length)
+    micro_batch, sequences = theirs.batch(hardware.devices)
+    micro_batch = args.micro_batch_size or micro_batch
+    tokens = args.tokens_per_device or (sequences or 0) * shape.sequence_length or max(TOKENS, shape.sequence_length)
+    accumulation = ceil_div(tokens, shape.sequence_length * (micro_batch or 1))
+    return Workload(shape, tokens, DTYPES[dtype].itemsize, hardware, accumulation), micro_batch is None
+
+
+def _comparison(choice: Choice, given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    work, ours, hardware = choice.work, choice.estimate, choice.work.hardware
+    across_nodes = not hardware.holds(work.dense(False, args.dense_overlap))
+    dense, settings = work.dense(across_nodes, args.dense_overlap), read_settings(given | choice.settings)
+    bits = 8 * plan_for(work.shape, given | choice.settings, work.element_size).average_bytes / work.shape.numel
+    recipe = {"stage": choice.stage, "settings": dict(args.set) | choice.settings, "bits": bits}
+    recipe |= {"micro_batch": work.micro_batch, "accumulation": work.accumulation}
+    nearest = measured.nearest(settings.rule, settings.local_steps, hardware.nodes, bits)
+    is_better = dense.seconds >= text.WORTHWHILE * ours.seconds or not hardware.holds(dense)
     return {
-        "format_version": FORMAT_VERSION,
-        "model": args.model,
-        "parameters": work.shape.numel,
-        "lowrank": _figures(ours, hardware, args) | {"stage": stage, "settings": dict(args.set) | extra},
+        "lowrank": _figures(ours, hardware, args) | recipe,
         "dense": _figures(dense, hardware, args) | {"sharded_across_nodes": across_nodes},
         "speed_up": dense.seconds / ours.seconds,
-        "helps": args.nodes > 1 and ours.memory <= hardware.memory and dense.seconds >= WORTHWHILE * ours.seconds,
-        "verdict": _verdict(ours, dense, hardware, offload=bool(extra)),
-        "deepspeed_config": config | {"optimizer": optimizer, "zero_optimization": zero},
+        "helps": hardware.nodes > 1 and choice.fits and is_better,
+        "verdict": text.verdict(ours, dense, hardware, args.busy),
+        "loss": nearest._asdict() | {"beyond": measured.beyond(settings.local_steps, hardware.nodes, bits)},
     }
 
 
-def _switched_over(optimizer: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """lowrank's type for a config's optimizer, and the params that carry over to it."""
-    kind, params = str(optimizer.get("type")).lower(), section(optimizer, "params")
-    if kind in MUON_TYPES:
-        return "LowRankMuon", without_adam_keys(params)
-    if kind == "lowrankadam":
-        return "LowRankAdam", without_adam_keys(params)
-    return "LowRankAdam", {key: value for key, value in params.items() if key in GROUP_SETTINGS}
-
-
 def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -> dict[str, Any]:
-    device_hours = args.steps * estimate.seconds / 3600 * hardware.nodes * hardware.node_size
-    gigabytes = args.steps * estimate.sent * hardware.nodes / 1e9
+    device_hours = args.steps * estimate.seconds / 3600 * hardware.devices
+    gigabytes = args.steps * estimate.sent_by_all / 1e9
     return {
         "bytes_a_step": round(estimate.sent),
         "peak_bytes": round(estimate.peak_sent),
         "memory": round(estimate.memory),
-        "fits": estimate.memory <= hardware.memory,
+        "host_memory": round(estimate.host_memory),
+        "fits": hardware.holds(estimate),
         "step_seconds": estimate.seconds,
         "waiting_seconds": estimate.waiting_seconds,
+        "offload_seconds": estimate.offload_seconds,
+        "node_seconds": estimate.node_seconds,
+        "busy": estimate.busy,
         "compute_cost": None if args.device_price is None else device_hours * args.device_price,
         "traffic_cost": None if args.traffic_price is None else gigabytes * args.traffic_price,
     }
 
 
-def _verdict(ours: Estimate, dense: Estimate, hardware: Hardware, offload: bool) -> str:
-    if hardware.nodes == 1:
-        return "Compression will not help: on one node nothing crosses a slow link."
-    if ours.memory > hardware.memory:
-        return (
-            "Compression will not help: the model does not fit on one node, and sharding it across nodes puts its "
-            "weights on the slow link. Use nodes with more memory."
-        )
-    if dense.seconds < WORTHWHILE * ours.seconds:
-        share = dense.waiting_seconds / dense.seconds
-        return f"Compression will not help with speed: dense training waits for this link only {share:.0%} of the time."
-    caveat = " Offload's copies to and from the host are not in that figure." if offload else ""
-    caveat += " Dense training would not fit." if dense.memory > hardware.memory else ""
-    return f"lowrank should make a step {dense.seconds / ours.seconds:.1f}× faster.{caveat}"
-
-
-def _as_text(result: dict[str, Any], args: argparse.Namespace) -> str:
-    ours, dense, money = result["lowrank"], result["dense"], "{:,.2f}".format
-    rows: list[tuple[str, str, Any]] = [
-        ("bytes a step, from each node", "bytes_a_step", units.size),
-        ("in the largest step", "peak_bytes", units.size),
-        ("memory a device", "memory", units.size),
-        ("step time", "step_seconds", units.duration),
-        ("of which waiting for the link", "waiting_seconds", units.duration),
-        (f"compute cost, {args.steps:,} steps", "compute_cost", money),
-        (f"traffic cost, {args.steps:,} steps", "traffic_cost", money),
-    ]
-    lines = [
-        f"{args.model}: {result['parameters']:,} parameters in {args.dtype}, on {args.nodes} × {args.devices_per_node} "
-        f"devices, linked at {units.rate(units.read_rate(args.link))} with a round trip of {args.round_trip}",
-        f"Assumed for a device: {args.tokens_per_device:,} tokens a step, {args.device_tflops:g} TFLOP/s, "
-        f"{args.device_memory}, activation checkpointing",
-        f"\n{'':32}{'lowrank':>14}{'dense AdamW':>14}",
-        *(
-            f"{label:32}{show(ours[key]):>14}{show(dense[key]):>14}"
-            for label, key, show in rows
-            if ours[key] is not None
-        ),
-        f"\n{result['verdict']}",
-    ]
-    if ours["fits"] and args.nodes > 1:
-        mesh = f"FSDP2 on a ({args.nodes}, {args.devices_per_node}) mesh" if args.devices_per_node > 1 else "DDP"
-        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in ours["settings"].items()) or "the defaults"
-        lines.append(f"Layout: ZeRO stage {ours['stage']}, or {mesh}. Settings: {settings}.")
-    lines.append(
-        f"Wrote {args.write_config}" if args.write_config else "--write-config FILE writes the DeepSpeed config."
-    )
-    return "\n".join(lines)
+def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> list[Path]:
+    """Sites get one each, which differ in the site's name."""
+    config, optimizer = result["deepspeed_config"], result["deepspeed_config"]["optimizer"]
+    configs = {path: config}
+    if hardware.has_hub:
+        sites = {f"site-{number}": optimizer["params"] for number in range(1, hardware.nodes + 1)}
+        configs = {
+            path.with_stem(f"{path.stem}-{site}"): config
+            | {"optimizer": optimizer | {"params": params | {"site": site}}}
+            for site, params in sites.items()
+        }
+    if not result["lowrank"]["fits"]:
+        raise LowRankError(f"No config is written. {result['verdict']}")
+    if taken := [each for each in configs if each.exists()]:
+        raise LowRankError(f"{taken[0]} exists already. Name a new file, or remove that one.")
+    for each, content in configs.items():
+        each.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    return list(configs)

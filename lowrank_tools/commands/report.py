@@ -11,13 +11,14 @@ from lowrank_tools.report.page import render_page
 COLUMNS = (
     "step", "seconds", "tokens", "loss", "valid_loss", "lr", "grad_norm", "bytes_sent", "dense_bytes", "bytes_cores",
     "bytes_refresh", "bytes_dense", "bytes_control", "bytes_gathers", "refreshes", "skipped_steps", "repairs",
+    "bytes_deltas", "tokens_per_second", "waiting_seconds", "sites",
 )  # fmt: skip
 EXCEL_ROWS = 1_048_576
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", type=Path, nargs="+", help="--output folders of lowrank train, or their metrics files")
+    add("runs", type=Path, nargs="+", help="--output folders of lowrank train, or what 'metrics' names")
     add("--output", type=Path, default=Path("report.html"), help="the page (default: report.html)")
     add("--csv", type=Path, help="also write every row to this file, and the layers' to NAME-layers.csv")
     add(

@@ -2,8 +2,9 @@
 
 import functools
 import json
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from lowrank_core.comm.link import hops, sent_per_byte
 from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
@@ -12,6 +13,7 @@ from lowrank_core.planning.parcels import cut, make_batches, parcel_count
 from lowrank_core.planning.schedule import PEAK
 from lowrank_core.planning.syncs import SyncPlan, plan_syncs
 from lowrank_core.settings import Settings, read_settings
+from lowrank_core.spans import ceil_div
 
 from .shapes import ModelShape
 from .step_cost import StepCost, local_step_cost, step_cost
@@ -24,6 +26,10 @@ BACKWARD = 2 / 3
 DENSE_OVERLAP = 0.5
 SHARED_BYTES = 6
 """With local steps, of a parameter's shared weight and outer momentum."""
+OFFLOAD_TRIPS = 1.2
+"""How often, in a step, an offloaded byte goes to the device and back. Sketches read the residual again."""
+LOG_BYTES = 12
+"""For each parameter, that a site's rank 0 may hold of the log and of a state that it gives."""
 
 
 def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
@@ -85,6 +91,43 @@ class Hardware:
     """Bytes a second that a device can receive from the others of its node."""
     kernel_seconds: float
     """That a launch takes of the host."""
+    host_memory: float = math.inf
+    """Of a machine."""
+    host_link: float = math.inf
+    """Bytes a second between a device and host memory, each way."""
+    sizes: tuple[int, ...] = ()
+    """The devices of each machine, if that is not one node."""
+    has_hub: bool = False
+    """Whether machines are sites, of which one averages for all. `node_size` is then the smallest one's."""
+
+    @property
+    def machines(self) -> tuple[int, ...]:
+        return self.sizes or (self.node_size,) * self.nodes
+
+    @property
+    def devices(self) -> int:
+        return sum(self.machines)
+
+    @property
+    def nodes_a_machine(self) -> int:
+        return 1 if self.has_hub else max(self.machines) // self.node_size
+
+    @functools.cached_property
+    def loads(self) -> tuple[float, float]:
+        """What the busiest machine sends, and what all do, as multiples of what a node sends in an all-reduce."""
+        if self.has_hub:
+            return self.nodes / 2, self.nodes
+        counts = [size // self.node_size for size in self.machines]
+        loads = [count * (self.nodes - count) / max(1, self.nodes - 1) for count in counts]
+        return max(loads), sum(loads)
+
+    @property
+    def latency(self) -> float:
+        """Until all nodes have a mean. A hub takes offers, sends the mean, hears that all have it, and releases it."""
+        return self.round_trip * (4 if self.has_hub else hops(self.nodes)) / 2
+
+    def holds(self, estimate: "Estimate") -> bool:
+        return estimate.memory <= self.memory and estimate.host_memory <= self.host_memory
 
     def step_seconds(self, cost: StepCost, tensor_cores: bool = True) -> float:
         """As if nothing overlapped: not the host with the device, nor projecting with the backward pass."""
@@ -103,14 +146,34 @@ class Hardware:
 @dataclass(frozen=True)
 class Estimate:
     sent: float
+    """By the busiest machine, in a step."""
     peak_sent: float
+    sent_by_all: float
     memory: float
+    host_memory: float
     compute_seconds: float
+    node_seconds: float
+    """Of the traffic inside a node, that compute does not hide."""
+    offload_seconds: float
     waiting_seconds: float
+    """For other nodes."""
 
     @property
     def seconds(self) -> float:
-        return self.compute_seconds + self.waiting_seconds
+        return self.compute_seconds + self.node_seconds + self.offload_seconds + self.waiting_seconds
+
+    @property
+    def busy(self) -> float:
+        return 1 - self.waiting_seconds / self.seconds
+
+
+class _State(NamedTuple):
+    """The optimizer's bytes in a node."""
+
+    on_devices: float
+    offloaded: float
+    moved: float
+    """To the devices and back, in a step."""
 
 
 @dataclass(frozen=True)
@@ -120,66 +183,118 @@ class Workload:
     """For each device in a step."""
     element_size: int
     hardware: Hardware
+    accumulation: int = 1
+
+    @property
+    def micro_batch(self) -> int:
+        return ceil_div(self.tokens, self.shape.sequence_length * self.accumulation)
 
     @property
     def pass_seconds(self) -> float:
+        """Of all micro-batches."""
         attention = self.shape.layers * self.shape.width * self.shape.sequence_length
         return 6 * (self.shape.multiplied + attention) * self.tokens / self.hardware.flops
 
-    def _working_memory(self) -> float:
-        """Activations of one sequence with recomputation, its logits, and a block's weights and gradients, twice."""
+    @property
+    def activations_a_sequence(self) -> float:
+        """With recomputation, and its logits."""
         shape = self.shape
-        activations = shape.sequence_length * (
-            self.element_size * shape.width * (shape.layers + 40) + 10 * shape.vocabulary
-        )
-        return activations + 4 * self.element_size * max(shape.in_blocks / shape.layers, shape.width * shape.vocabulary)
-
-    def _weights_and_gradients(self, shards: int, whole_weights: bool) -> float:
-        """With the fp32 master weights of a 16-bit model."""
-        size = self.element_size
-        return self.shape.numel * (size / (1 if whole_weights else shards) + (size + 4 * (size < 4)) / shards)
+        return shape.sequence_length * (self.element_size * shape.width * (shape.layers + 40) + 10 * shape.vocabulary)
 
     def lowrank(self, backend: str, settings: dict[str, Any]) -> Estimate:
-        hardware, plan = self.hardware, plan_for(self.shape, settings, self.element_size)
-        sent = sent_bytes(self.shape, settings, self.element_size, hardware.nodes, hardware.node_size, backend)
-        chosen, matrices = read_settings(settings), plan.matrices.values()
+        hardware, shape, chosen = self.hardware, self.shape, read_settings(settings)
+        plan = plan_for(shape, settings, self.element_size)
+        sent = sent_bytes(shape, settings, self.element_size, hardware.nodes, hardware.node_size, backend)
         if isinstance(plan, SyncPlan):
-            return self._with_local_steps(backend, chosen, plan, sent)
-        compressed = sum(m.rows * m.columns for m in matrices)
-        state = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices) + 2 * (self.shape.numel - compressed)
-        state += sum(m.numel - 2 * m.rank**2 for m in matrices if m.muon_shape)
-        state += compressed * (chosen.residual and not chosen.offload)
-        state -= self.shape.numel * (chosen.offload and self.element_size < 4)
-        memory = (
-            self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + 4 * state / hardware.node_size
-        )
+            state = self._local_state(plan, chosen)
+            step = hardware.step_seconds(local_step_cost(shape.parameters, plan, hardware.node_size))
+        else:
+            state = self._state(plan, chosen)
+            rounded_weights = self.element_size < 4 and backend.startswith("zero")
+            cost = step_cost(shape.parameters, plan, hardware.node_size, rounded_weights)
+            step = hardware.step_seconds(cost, tensor_cores=plan.bits <= MOST_ROUNDED_BITS)
+        memory = self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + self._working_memory()
+        memory += state.on_devices / hardware.node_size
         if sent.gathers:
-            memory -= self.shape.numel * (self.element_size + 4 * (self.element_size < 4)) * (1 - 1 / hardware.nodes)
+            memory -= shape.numel * self.element_size * (1 - 1 / hardware.nodes)
+        most, total = hardware.loads
+        estimate = Estimate(
+            sent=most * sent.total,
+            peak_sent=most * sent.peak,
+            sent_by_all=total * sent.total,
+            memory=memory,
+            host_memory=hardware.nodes_a_machine * state.offloaded + hardware.has_hub * LOG_BYTES * shape.numel,
+            compute_seconds=self.pass_seconds + step,
+            node_seconds=self._node_seconds(hardware.node_size, backend in SHARDED),
+            offload_seconds=state.moved / hardware.node_size / hardware.host_link,
+            waiting_seconds=0,
+        )
+        transfer = estimate.sent / hardware.goodput
+        if chosen.sync_delay:  # It waits if the link carries less than a sync a step, or a sync outlasts its delay.
+            waiting = max(transfer, (transfer + hardware.latency) / chosen.sync_delay) - estimate.seconds
+        else:
+            waiting = transfer - self._hidden(plan, most * sent.cores / hardware.goodput) + hardware.latency
+        return replace(estimate, waiting_seconds=max(0, waiting))
 
-        rounded_weights = self.element_size < 4 and backend.startswith("zero")
-        cost = step_cost(self.shape.parameters, plan, hardware.node_size, rounded_weights)
-        step = hardware.step_seconds(cost, tensor_cores=plan.bits <= MOST_ROUNDED_BITS)
-        hidden = self._hidden(plan, sent.cores / hardware.goodput)
-        waiting = sent.total / hardware.goodput - hidden + hardware.round_trip * hops(hardware.nodes) / 2
-        return Estimate(sent.total, sent.peak, memory + self._working_memory(), self.pass_seconds + step, waiting)
+    def dense(self, across_nodes: bool, overlap: float) -> Estimate:
+        """AdamW, sharded inside each node or over all devices. Transfers hide behind `overlap` of the last pass."""
+        hardware, numel, machines = self.hardware, self.shape.numel, len(self.hardware.machines)
+        shards = hardware.devices if across_nodes else min(hardware.machines)
+        sent = numel * self.element_size * sent_per_byte(machines) * (1.5 * self.accumulation if across_nodes else 1)
+        memory = self._weights_and_gradients(shards, False) + (8 * numel + self._masters) / shards
+        hidden = overlap * self.pass_seconds / (1 if across_nodes else self.accumulation)
+        return Estimate(
+            sent=sent,
+            peak_sent=sent,
+            sent_by_all=machines * sent,
+            memory=memory + self._working_memory(),
+            host_memory=0,
+            compute_seconds=self.pass_seconds + 4 * ADAMW_PASSES * numel / shards / hardware.memory_speed,
+            node_seconds=self._node_seconds(min(hardware.machines), sharded_weights=True),
+            offload_seconds=0,
+            waiting_seconds=max(0, sent / hardware.goodput - hidden) + hardware.round_trip * min(2, machines - 1),
+        )
 
-    def _with_local_steps(self, backend: str, settings: Settings, plan: SyncPlan, sent: Bytes) -> Estimate:
-        """A step waits if the link carries less than a sync a step, or if one sync takes longer than its delay."""
-        assert settings.sync_delay is not None
-        hardware, shape = self.hardware, self.shape
-        state = sum(p.numel * (SHARED_BYTES + (4 if p.name in plan.muon else 8)) for p in shape.parameters)
+    @property
+    def _masters(self) -> int:
+        """The bytes that keep a 16-bit model's weights at full precision."""
+        return 4 * self.shape.numel * (self.element_size < 4)
+
+    def _state(self, plan: Plan, settings: Settings) -> _State:
+        matrices = plan.matrices.values()
+        compressed = sum(m.numel for m in matrices)
+        numbers = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices)
+        numbers += 2 * (self.shape.numel - compressed) + sum(m.numel - 2 * m.rank**2 for m in matrices if m.muon_shape)
+        large = 4 * compressed * settings.residual + self._masters
         if settings.offload:
-            state = -4 * shape.numel * (self.element_size < 4)  # The master weights go too.
-        memory = self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + state / hardware.node_size
-        compute = self.pass_seconds + hardware.step_seconds(local_step_cost(shape.parameters, plan, hardware.node_size))
-        transfer = sent.total / hardware.goodput
-        travel = transfer + hardware.round_trip * hops(hardware.nodes) / 2
-        waiting = max(0, transfer - compute, travel / settings.sync_delay - compute)
-        return Estimate(sent.total, sent.peak, memory + self._working_memory(), compute, waiting)
+            return _State(4 * numbers, large, OFFLOAD_TRIPS * large)
+        return _State(4 * numbers + large, 0, 0)
+
+    def _local_state(self, plan: SyncPlan, settings: Settings) -> _State:
+        own = sum(p.numel * (4 if p.name in plan.muon else 8) for p in self.shape.parameters) + self._masters
+        shared = SHARED_BYTES * self.shape.numel
+        if settings.offload:
+            return _State(0, own + shared, own + 2 * shared / len(plan.parts))
+        return _State(own + shared, 0, 0)
+
+    def _working_memory(self) -> float:
+        """A micro-batch's activations, and a block's weights and gradients, twice."""
+        shape = self.shape
+        largest_block = max(shape.in_blocks / shape.layers, shape.width * shape.vocabulary)
+        return self.micro_batch * self.activations_a_sequence + 4 * self.element_size * largest_block
+
+    def _weights_and_gradients(self, shards: int, whole_weights: bool) -> float:
+        return self.shape.numel * self.element_size * (1 / (1 if whole_weights else shards) + 1 / shards)
+
+    def _node_seconds(self, devices: int, sharded_weights: bool) -> float:
+        """Each micro-batch reduces the gradients, and gathers sharded weights twice. Whole ones are gathered a step."""
+        once = self.shape.numel * self.element_size * (1 - 1 / devices) / self.hardware.node_link
+        in_passes = once * self.accumulation * (3 if sharded_weights else 1)
+        return max(0, in_passes - self.pass_seconds) + (0 if sharded_weights else once)
 
     def _hidden(self, plan: Plan, transfer: float) -> float:
-        """The seconds of the transfer that pass before backward is over. Parcels queue for the link."""
-        backward, free_at, hidden = BACKWARD * self.pass_seconds, 0.0, 0.0
+        """The seconds of the transfer that pass before the last backward pass is over. Parcels queue for the link."""
+        backward, free_at, hidden = BACKWARD * self.pass_seconds / self.accumulation, 0.0, 0.0
         batches = make_batches(self.shape.parameters, plan, {})
         for parcel in cut(self.shape.parameters, batches, parcel_count(plan)):
             size = sum(plan.matrices[matrix.name].average_bytes for i in parcel.batches for matrix in batches[i])
@@ -187,13 +302,3 @@ class Workload:
             free_at = min(backward, start + transfer * size / plan.average_bytes)
             hidden += free_at - start
         return hidden
-
-    def dense(self, across_nodes: bool, overlap: float) -> Estimate:
-        """AdamW, sharded inside each node or over all devices, with transfers hidden behind `overlap` of the pass."""
-        hardware = self.hardware
-        shards = hardware.node_size * (hardware.nodes if across_nodes else 1)
-        sent = self.shape.numel * self.element_size * sent_per_byte(hardware.nodes) * (1.5 if across_nodes else 1)
-        memory = self._weights_and_gradients(shards, False) + 8 * self.shape.numel / shards + self._working_memory()
-        step, transfer = 4 * ADAMW_PASSES * self.shape.numel / shards / hardware.memory_speed, sent / hardware.goodput
-        waiting = max(0, transfer - overlap * self.pass_seconds) + hardware.round_trip * min(2, hardware.nodes - 1)
-        return Estimate(sent, sent, memory, self.pass_seconds + step, waiting)

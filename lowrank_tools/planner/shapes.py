@@ -7,7 +7,8 @@ import torch
 
 from lowrank_core import LowRankError
 from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
-from lowrank_tools.training.models import PRESETS, model_config
+from lowrank_tools.training.model_source import checked_config
+from lowrank_tools.training.models import PRESETS
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class ModelShape:
 
 @functools.cache
 def describe_model(source: str) -> ModelShape:
-    """`source` is a preset, a transformers config file, or a folder that holds one."""
+    """`source` is a preset, a transformers config file, a folder that holds one, or a name on the hub."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
-    config = model_config(source)
+    config = checked_config(source, from_the_hub=True)
     builder = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
     try:
         with torch.device("meta"):

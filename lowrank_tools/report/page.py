@@ -13,6 +13,7 @@ from . import plots
 
 LOW_SHARE = 0.15
 """A rule of thumb: below this, a basis misses so much that the gradient waits many steps in the residual."""
+MUCH_WAITING = 0.2
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>lowrank report</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -31,6 +32,7 @@ def render_page(runs: dict[str, Metrics]) -> str:
     parts += [
         "<p>Lines are training loss, and dots validation loss. AdamW's bytes are those of a plain all-reduce.</p>"
     ]
+    parts += ["<h2>Pace</h2>", _image(plots.pace_plot(runs), "Throughput, waiting, gradient norm and sites")]
     for name, metrics in runs.items():
         steps, shares = _captured(metrics)
         notes = "".join(f"<li>{escape(note)}</li>" for note in _advice(metrics, shares))
@@ -62,6 +64,7 @@ def _summary(name: str, metrics: Metrics) -> dict[str, str]:
         return "–" if np.isnan(value) else form(value)
 
     facts, sent, done = metrics.facts, _last(metrics, "bytes_sent"), metrics.rows[-1]["step"] if metrics.rows else 0
+    seconds = _last(metrics, "seconds") or np.nan
     forms = {"optimizer": "{}", "backend": "{}", "workers": "{} workers"}
     return {
         "Run": name,
@@ -70,6 +73,8 @@ def _summary(name: str, metrics: Metrics) -> dict[str, str]:
         "Loss": shown(_last(metrics, "loss"), "{:.3f}".format),
         "Validation loss": shown(_last(metrics, "valid_loss"), "{:.3f}".format),
         "Time": shown(_last(metrics, "seconds"), units.duration),
+        "Tokens a second": shown((_last(metrics, "tokens") or np.nan) / seconds, "{:,.0f}".format),
+        "Waiting": shown(_last(metrics, "waiting_seconds") / seconds, "{:.0%}".format),
         "Sent": shown(sent, units.size),
         "Saving": shown(_last(metrics, "dense_bytes") / (sent or np.nan), "{:.1f}×".format),
     }
@@ -100,6 +105,8 @@ def _advice(metrics: Metrics, shares: dict[str, np.ndarray]) -> list[str]:
         notes.append("Replicas drifted apart and were repaired. With equal devices, suspect faulty hardware.")
     if _last(metrics, "bytes_gathers") > _last(metrics, "bytes_sent") / 2:
         notes.append("Most bytes are gathers of weights. Shard inside each node only: see --node-size.")
+    if _last(metrics, "waiting_seconds") > MUCH_WAITING * _last(metrics, "seconds"):
+        notes.append("Much time goes on waiting for other nodes. Unless one is slower, ask lowrank plan for settings.")
     if metrics.unreadable_lines:
         notes.append(f"Lines that were cut off or unreadable, and are left out: {metrics.unreadable_lines}.")
     return notes

@@ -91,6 +91,30 @@ def traffic_plot(metrics: Metrics) -> bytes:
     return _svg(figure)
 
 
+def waiting_shares(metrics: Metrics) -> np.ndarray:
+    """Of the time since the row before."""
+    waited, seconds = (np.diff(column(metrics.rows, key), prepend=np.nan) for key in ("waiting_seconds", "seconds"))
+    return waited / np.where(seconds > 0, seconds, np.nan)
+
+
+@matplotlib.rc_context(STYLE)
+def pace_plot(runs: dict[str, Metrics]) -> bytes:
+    figure = Figure((11, 3), layout="constrained")
+    labels = ("Tokens a second", "Waiting for the link, %", "Gradient norm", "Sites")
+    panels = figure.subplots(1, len(labels))
+    for index, metrics in enumerate(runs.values()):
+        steps, throughput, norms, sites = (
+            column(metrics.rows, key) for key in ("step", "tokens_per_second", "grad_norm", "sites")
+        )
+        for axes, values in zip(panels, (throughput, 100 * waiting_shares(metrics), norms, sites)):
+            axes.plot(*_thinned(steps, values), color=f"C{index}", linewidth=1.3)
+    for axes, label in zip(panels, labels):
+        axes.set(xlabel="Steps", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.locator_params(axis="x", nbins=4)
+    panels[-1].locator_params(axis="y", integer=True)
+    return _svg(figure)
+
+
 @matplotlib.rc_context(STYLE)
 def captured_plot(steps: np.ndarray, shares: dict[str, np.ndarray]) -> bytes:
     lowest = set(sorted(shares, key=lambda name: np.nan_to_num(shares[name][-1]))[:LAYERS])

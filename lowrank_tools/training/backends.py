@@ -21,6 +21,9 @@ from lowrank_core.comm.collectives import collective_device, world_rank, world_s
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_core.optimizer import GROUP_SETTINGS
 from lowrank_core.settings import read_settings
+from lowrank_core.storage.writing import Save
+
+from . import adamw_saves
 
 BACKENDS = ("zero0", "zero1", "zero2", "zero3", "fsdp2", "fsdp1", "ddp")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -144,10 +147,14 @@ class TorchTrainee:
         state: dict[str, Any] = get_model_state_dict(self.model, options=options)
         return {name: value.to("cpu", copy=True) for name, value in state.items()}
 
-    def save(self, folder: Path, extra: dict[str, Any]) -> None:
-        fsdp_lowrank.save_checkpoint(folder, self.optimizer, extra)
+    def save(self, folder: Path, extra: dict[str, Any], wait: bool = True) -> Save | None:
+        if self.setup.dense:
+            return adamw_saves.save_torch(folder, self.model, self.optimizer, extra, wait)
+        return fsdp_lowrank.save_checkpoint(folder, self.optimizer, extra, wait=wait)
 
     def load(self, folder: Path) -> dict[str, Any]:
+        if self.setup.dense:
+            return adamw_saves.load_torch(folder, self.model, self.optimizer)
         return fsdp_lowrank.load_checkpoint(folder, self.optimizer)
 
     def close(self) -> None:
@@ -206,10 +213,15 @@ class DeepSpeedTrainee:
                     weights[name] = value.detach().to("cpu", copy=True)
         return weights
 
-    def save(self, folder: Path, extra: dict[str, Any]) -> None:
-        self.model.save_checkpoint(folder.parent, folder.name, extra, save_latest=False)
+    def save(self, folder: Path, extra: dict[str, Any], wait: bool = True) -> Save | None:
+        """Stock DeepSpeed always waits."""
+        options = {} if self.setup.dense else {"wait": wait}
+        save = self.model.save_checkpoint(str(folder.parent), folder.name, extra, save_latest=False, **options)
+        return save if isinstance(save, Save) else None
 
     def load(self, folder: Path) -> dict[str, Any]:
+        if self.setup.dense:
+            return adamw_saves.load_deepspeed(folder, self.model)
         return self.model.load_checkpoint(folder.parent, folder.name)[1]
 
     def close(self) -> None:

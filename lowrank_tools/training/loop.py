@@ -7,7 +7,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tqdm import tqdm
@@ -28,7 +28,9 @@ from .saves import Saves
 
 MEET_SECONDS = 2.0
 """Ranks meet to log, and to learn of a signal. That costs a round trip, so quick steps do not each have one."""
-CAPTURED_EVERY = 50
+PATIENCE = 50
+"""Steps in a row, each with inf or NaN, after which a run is stopped. A loss scale settles in fewer."""
+HYPERPARAMETERS = ("betas", "eps", "weight_decay", "momentum")
 
 
 @dataclass(frozen=True)
@@ -52,18 +54,21 @@ def _mean_over_ranks(*values: float) -> list[float]:
 class Loop:
     def __init__(self, trainee: Trainee, corpus: Corpus, recipe: Recipe, intervals: Intervals, output: Path) -> None:
         self._trainee, self._corpus, self._recipe, self._intervals = trainee, corpus, recipe, intervals
-        self._saves, self._metrics = Saves(output / "checkpoints"), output / metrics.FILE_NAME
+        self._saves, self._metrics = Saves(output / "checkpoints", trainee), output / metrics.FILE_NAME
         self._rates = [group["lr"] for group in trainee.optimizer.param_groups]
         self._data = {"text": corpus.fingerprint, "seed": recipe.seed, "sequence length": recipe.sequence_length}
         self._signalled = False
         self.step, self._position, self._seconds = 0, 0, 0.0
+        self._waiting_seconds = 0.0
+        self._sound_at = 0
+        """The last step that was seen to have a finite loss and to be applied."""
 
-    def run(self, facts: dict[str, Any]) -> dict[str, Any] | None:
+    def run(self, facts: dict[str, Any], resume_from: Path | None) -> dict[str, Any] | None:
         """Returns the last row of metrics, or None if a signal stopped the run."""
         setup = self._recipe.setup
         element_size = 4 if setup.backend == "ddp" else DTYPES[setup.dtype].itemsize
         self._all_reduce_bytes = facts["parameters"] * element_size * sent_per_byte(max(2, facts["nodes"]))
-        self._resume()
+        self._resume(resume_from)
         if setup.site:
             self._trainee.optimizer.synchronize()  # Joins the run.
             self._follow_the_run()
@@ -76,7 +81,9 @@ class Loop:
             with tqdm(
                 total=self._recipe.steps, initial=self.step, disable=hidden, unit="step", mininterval=pause
             ) as bar:
-                return self._train(bar)
+                row = self._train(bar)
+            self._saves.wait()
+            return row
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
@@ -84,16 +91,21 @@ class Loop:
     def _on_signal(self, number: int, frame: object) -> None:
         self._signalled = True
 
-    def _resume(self) -> None:
-        if not (folder := self._saves.newest()):
+    def _resume(self, chosen: Path | None) -> None:
+        optimizer = self._trainee.optimizer
+        wanted = [{key: group[key] for key in HYPERPARAMETERS if key in group} for group in optimizer.param_groups]
+        if not (loaded := self._saves.load(chosen)):
             return
-        if self._recipe.setup.dense:
-            raise LowRankError(f"{folder} belongs to a run with lowrank. Give the baseline another --output.")
-        saved = self._trainee.load(folder)
+        folder, saved = loaded
+        if not isinstance(saved, dict) or "data" not in saved:
+            raise LowRankError(f"{folder} was not saved by lowrank train. Name a folder in a run's checkpoints/.")
         for name, value in self._data.items():
             if saved["data"][name] != value:
                 raise LowRankError(f"{folder} was trained with another {name}. Use the same, or another --output.")
         self.step, self._position, self._seconds = saved["step"], saved["position"], saved["seconds"]
+        self._waiting_seconds, self._sound_at = saved.get("waiting_seconds", 0.0), self.step
+        for group, hyperparameters in zip(optimizer.param_groups, wanted):  # The command's, not the checkpoint's.
+            group.update(hyperparameters)
         say(f"Resuming from {folder}")
 
     def _train(self, bar: tqdm) -> dict[str, Any] | None:
@@ -110,23 +122,41 @@ class Loop:
             )
             if not (logs or evaluates or saves or len(losses) >= stride):
                 continue
-            mine = float(torch.stack(losses).mean())
-            loss, seconds, signalled = _mean_over_ranks(mine, time.perf_counter() - began, self._signalled)
+            mine = torch.stack([torch.stack(losses).mean(), losses[-1]]).tolist()
+            skipped = getattr(self._trainee.optimizer, "step_was_skipped", False)
+            figures = _mean_over_ranks(*mine, skipped, time.perf_counter() - began, self._signalled)
+            loss, last_loss, skipped, seconds, signalled = figures
             self._seconds += seconds
+            tokens = len(losses) * self._recipe.batch_size * self._recipe.sequence_length
             stride, losses = math.ceil(MEET_SECONDS * len(losses) / seconds), []
-            row = self._row() | {"loss": loss} | ({"valid_loss": self._evaluate()} if evaluates else {})
+            row = self._row() | {"loss": loss, "tokens_per_second": tokens / seconds}
+            row |= {"valid_loss": self._evaluate()} if evaluates else {}
             if world_rank() == 0:
                 metrics.append_metrics(self._metrics, row)
             saved = row["bytes_sent"] and row["dense_bytes"] - row["bytes_sent"]
             saving = f", saved {units.size(saved)} ({row['dense_bytes'] / row['bytes_sent']:.0f}×)" if saved else ""
             bar.set_postfix_str(f"loss {loss:.3f}{saving}", refresh=False)
-            if (saves or signalled) and not self._recipe.setup.dense:
+            is_finite = math.isfinite(last_loss + row.get("valid_loss", 0))
+            if is_finite and not skipped:
+                self._sound_at = self.step
+            elif self.step - self._sound_at >= PATIENCE or (self.step == steps and not is_finite):
+                self._stop_for_nan()
+            if (saves or signalled) and is_finite:
                 place = {"step": self.step, "position": self._position, "seconds": self._seconds, "data": self._data}
-                self._saves.save(self._trainee, self.step, place)
+                self._saves.save(self.step, place | {"waiting_seconds": self._waiting_seconds})
             if signalled and self.step < steps:
                 return None
             began = time.perf_counter()
         return row
+
+    def _stop_for_nan(self) -> NoReturn:
+        self._saves.wait()
+        kept = self._saves.folders()
+        way_back = f" To go further back than the newest checkpoint, add --resume-from {kept[-1]}" if kept[1:] else ""
+        raise LowRankError(
+            f"The run has turned NaN: its last sound step was {self._sound_at}, and it is at {self.step}. Lower --lr, "
+            f"and run it again.{way_back}"
+        )
 
     def _step(self) -> torch.Tensor:
         recipe, trainee, total = self._recipe, self._trainee, torch.zeros((), device=collective_device())
@@ -141,6 +171,8 @@ class Loop:
             weight = len(part) * world_size() / recipe.batch_size
             total += trainee.backward(lambda m, x=windows, w=weight: next_token_loss(m, x) * w, part is parts[-1])  # type: ignore[misc]
         trainee.step()
+        if not recipe.setup.dense:
+            self._waiting_seconds += trainee.optimizer.stats.last_step.waiting_seconds
         self.step, self._position = self.step + 1, self._position + recipe.batch_size
         if recipe.setup.site:
             self._follow_the_run()
@@ -182,12 +214,5 @@ class Loop:
         row["tokens"] = self._position * self._recipe.sequence_length
         if self._recipe.setup.dense:
             return row | dict.fromkeys(["bytes_sent", "dense_bytes"], round(self.step * self._all_reduce_bytes))
-        stats = optimizer.stats
-        row |= {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
-        row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
-        row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs")}
-        if self._recipe.setup.site:
-            row["sites"] = stats.sites
-        if self.step % CAPTURED_EVERY == 0 or self.step == self._recipe.steps:
-            row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
-        return row
+        with_captured = self.step % metrics.CAPTURED_EVERY == 0 or self.step == self._recipe.steps
+        return row | {"waiting_seconds": self._waiting_seconds} | metrics.from_stats(optimizer.stats, with_captured)

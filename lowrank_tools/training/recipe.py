@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_size
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, check_optimizer_section, gets_muon, without_adam_keys
+from lowrank_core.metrics import file_of
 from lowrank_core.planning.selection import clean_name
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import ceil_div
@@ -65,6 +67,8 @@ def make_recipe(args: argparse.Namespace) -> Recipe:
     settings = {"lr": preset.lr, "betas": preset.betas, "max_grad_norm": clipping, "seed": args.seed}
     settings |= given if muon is None else muon.settings
     read_settings(settings)
+    if settings.get("metrics") and file_of(Path(settings["metrics"])).resolve() == file_of(args.output).resolve():
+        del settings["metrics"]  # The run writes that file itself.
 
     stage = section(config, "zero_optimization").get("stage", 0 if args.config else 2)
     if stage not in (0, 1, 2, 3):

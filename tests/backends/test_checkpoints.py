@@ -22,7 +22,7 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.engine import adam_rule, rule
 from lowrank_core.planning.budget import make_plan
-from lowrank_core.storage.folders import read_file
+from lowrank_core.storage.files import read_file
 from lowrank_core.storage.pieces import save_piece
 from lowrank_tools.training.probe import Probe
 from tests.backends import stored_runs

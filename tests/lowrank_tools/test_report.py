@@ -81,7 +81,7 @@ def test_the_page_in_a_browser(runs, tmp_path):
         assert driver.title == "lowrank report" and NAME in shown
         assert f"{LAYER} captures only 5% of its gradient at rank 4" in shown and "good captures" not in shown
         assert "30.0×" in shown and "5 of 9" in shown and "left out: 1" in shown and "None" not in shown
-        assert driver.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert driver.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert (
             driver.execute_script("return document.scripts.length + performance.getEntriesByType('resource').length")
             == 0

@@ -51,11 +51,13 @@ def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
     runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
     runs["Sketches in the place of windows"] = replace(loose, contestant="sketched deltas")
     runs["Sketches, at the tight budget"] = replace(tight, contestant="sketched deltas")
+    runs["Windows, on a second seed"] = replace(loose, seed=1)
+    runs["Sketches, on that seed"] = replace(loose, contestant="sketched deltas", seed=1)
     return runs
 
 
 def _row(results: Ledger, run: Run, adamw: Run) -> dict[str, object]:
-    found = compare(results, run, adamw)
+    found = compare(results, run, adamw, [run.seed])
     return {"Bits": f"{found.bits:.3f}", "Against AdamW": found}
 
 

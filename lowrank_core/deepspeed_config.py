@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from lowrank_core import LowRankError
-from lowrank_core.deepspeed_params import check_optimizer_section
-from lowrank_core.settings import Settings
+from .deepspeed_params import check_optimizer_section
+from .errors import LowRankError
+from .settings import Settings
 
 NAME, MUON_NAME = "LowRankAdam", "LowRankMuon"
 
@@ -43,12 +43,16 @@ def names_lowrank(config: dict[str, Any]) -> bool:
     return str(lookup(config, "optimizer.type")).lower() in (NAME.lower(), MUON_NAME.lower())
 
 
+def refused_keys(config: dict[str, Any]) -> list[tuple[str, Any, str]]:
+    """Each one's path, its value and the fix."""
+    given = ((path, lookup(config, path), allowed, fix) for path, allowed, fix in _REFUSED)
+    return [(path, value, fix) for path, value, allowed, fix in given if value and value not in allowed]
+
+
 def refuse_unsupported(config: dict[str, Any]) -> None:
     check_optimizer_section(config.get("optimizer") or {})
-    for path, allowed, fix in _REFUSED:
-        value = lookup(config, path)
-        if value and value not in allowed:
-            raise LowRankError(f"{path} is {value!r} in the DeepSpeed config, which cannot work with {NAME}. {fix}")
+    for path, value, fix in refused_keys(config):
+        raise LowRankError(f"{path} is {value!r} in the DeepSpeed config, which cannot work with {NAME}. {fix}")
 
 
 def merge_settings(settings: Settings, config: dict[str, Any], clipping: float) -> Settings:

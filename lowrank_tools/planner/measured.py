@@ -1,0 +1,52 @@
+"""The losses that the quality benchmark has measured, and which of them is nearest to a plan."""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+FILE = Path(__file__).with_name("measured.json")
+"""`python -m benchmarks.quality` writes it."""
+NEAR = 1.15
+"""A budget within this factor of a measured one counts as measured."""
+
+
+class Measurement(NamedTuple):
+    rule: str
+    local_steps: int | None
+    nodes: int | None
+    """Without local steps, the loss does not depend on it."""
+    bits: float
+    """For a parameter in a step."""
+    gap: float
+    """The validation loss, as a share above tuned AdamW's."""
+    parameters: int
+    """Of the largest model in it."""
+
+
+def _with_or_without(local_steps: int | None) -> list[Measurement]:
+    rows = [Measurement(**row) for row in json.loads(FILE.read_text(encoding="utf-8"))]
+    return [row for row in rows if bool(row.local_steps) == bool(local_steps)]
+
+
+def nearest(rule: str, local_steps: int | None, nodes: int, bits: float) -> Measurement:
+    """A budget that is twice another is as far from it as another rule, or as four times the nodes."""
+
+    def distance(row: Measurement) -> float:
+        return abs(math.log2(row.bits / bits)) + (row.rule != rule) + abs(math.log2((row.nodes or nodes) / nodes)) / 2
+
+    return min(_with_or_without(local_steps), key=distance)
+
+
+def beyond(local_steps: int | None, nodes: int, bits: float) -> list[str]:
+    """The ways in which a plan goes further than every measurement."""
+    rows, ways = _with_or_without(local_steps), []
+    if bits < (fewest := min(row.bits for row in rows)) / NEAR:
+        ways.append(f"none sent fewer than {fewest:.2g} bits")
+    if local_steps and local_steps > (most := max(row.local_steps or 0 for row in rows)):
+        ways.append(f"none took more than {most} local steps")
+    if local_steps and local_steps < (least := min(row.local_steps or 0 for row in rows)):
+        ways.append(f"none took fewer than {least} local steps")
+    if local_steps and nodes > (most := max(row.nodes or 0 for row in rows)):
+        ways.append(f"none had more than {most} nodes")
+    return ways

@@ -1,0 +1,73 @@
+"""A plan, in words."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from lowrank_tools import units
+
+from .estimate import Estimate, Hardware
+
+WORTHWHILE = 1.1
+"""A smaller speed-up than this is within the estimate's error."""
+_IF_IT_RUNS = ("step_seconds", "waiting_seconds", "offload_seconds", "node_seconds", "compute_cost", "traffic_cost")
+
+
+def verdict(ours: Estimate, dense: Estimate, hardware: Hardware, busy: float) -> str:
+    if hardware.nodes == 1:
+        return "Compression will not help: on one node nothing crosses a slow link."
+    if not hardware.holds(ours):
+        return (
+            "Compression will not help: the model does not fit on one node, and sharding it across nodes puts its "
+            f"weights on the slow link. Use nodes with more {'host ' * (ours.memory <= hardware.memory)}memory."
+        )
+    if not hardware.holds(dense):
+        saying = "Dense training would not fit, and lowrank does."
+    elif dense.seconds < WORTHWHILE * ours.seconds:
+        waiting = 1 - dense.busy
+        return f"Compression will not help with speed: dense training waits for this link {waiting:.0%} of the time."
+    else:
+        saying = f"lowrank should make a step {dense.seconds / ours.seconds:,.1f}× faster."
+    short = f", short of {busy:.0%}: that needs a faster link, more tokens a step or other settings"
+    return f"{saying} The devices are busy {ours.busy:.0%} of the time{short if ours.busy < busy else ''}."
+
+
+def table(result: dict[str, Any], steps: int) -> list[str]:
+    money = "{:,.2f}".format
+    rows: list[tuple[str, str, Callable[[float], str]]] = [
+        ("bytes a step, from a node", "bytes_a_step", units.size),
+        ("in the largest step", "peak_bytes", units.size),
+        ("memory a device", "memory", units.size),
+        ("host memory a node", "host_memory", units.size),
+        ("step time", "step_seconds", units.duration),
+        ("of which waiting for the link", "waiting_seconds", units.duration),
+        ("of which offload's copies", "offload_seconds", units.duration),
+        ("of which traffic in the node", "node_seconds", units.duration),
+        (f"compute cost, {steps:,} steps", "compute_cost", money),
+        (f"traffic cost, {steps:,} steps", "traffic_cost", money),
+    ]
+    sides, lines = (result["lowrank"], result["dense"]), [f"{'':32}{'lowrank':>14}{'dense AdamW':>14}"]
+    for label, key, show in rows:
+        if key == "waiting_seconds" or any(side[key] for side in sides):
+            absent = "does not fit" if key == "step_seconds" else "–"
+            cells = (show(side[key]) if side["fits"] or key not in _IF_IT_RUNS else absent for side in sides)
+            lines.append(f"{label:32}" + "".join(f"{cell:>14}" for cell in cells))
+    return lines
+
+
+def advice(result: dict[str, Any], hardware: Hardware) -> list[str]:
+    ours, loss = result["lowrank"], result["loss"]
+    settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in ours["settings"].items()) or "the defaults"
+    mesh = f"FSDP2 on a ({hardware.nodes}, {hardware.node_size}) mesh" if hardware.node_size > 1 else "DDP"
+    mesh = "FSDP2 over each site" if hardware.has_hub else mesh
+    local = f", {loss['local_steps']} local steps on {loss['nodes']} nodes" if loss["local_steps"] else ""
+    lines = [
+        f"Settings: {settings}. That is {ours['bits']:.2g} bits a parameter a step.",
+        f"Layout: ZeRO stage {ours['stage']}, or {mesh}. Sequences a device: {ours['accumulation']} × "
+        f"{ours['micro_batch']} (micro-batches × size).",
+        f"Nearest measured loss: {loss['gap']:+.1%} against tuned AdamW, with rule {loss['rule']}{local} at "
+        f"{loss['bits']:.2g} bits. No model in that measurement had over {loss['parameters'] / 1e6:.1f}M parameters.",
+    ]
+    if loss["beyond"]:
+        lines.append(f"This plan lies beyond all measurements: {', and '.join(loss['beyond'])}. Try a short run first.")
+    return lines + result["notes"]
