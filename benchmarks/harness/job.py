@@ -6,6 +6,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +36,10 @@ class Job:
         self._generator = torch.Generator().manual_seed(dist.get_rank())
 
     def backward(self) -> None:
-        windows = torch.randint(self._vocabulary, (self.sequences, self._length), generator=self._generator)
-        self.trainee.backward(lambda model: models.next_token_loss(model, windows))
+        """`sequences` in each micro-batch."""
+        for left in reversed(range(self.trainee.setup.accumulation)):
+            windows = torch.randint(self._vocabulary, (self.sequences, self._length), generator=self._generator)
+            self.trainee.backward(partial(models.next_token_loss, windows=windows), last=not left)
 
     def step(self) -> Step:
         began, worked = time.perf_counter(), time.process_time()

@@ -18,7 +18,8 @@ from .facts import saved_step
 from .files import UnusableSave, read_file
 from .folders import SUFFIX, Label
 
-Choice, Result = TypeVar("Choice"), TypeVar("Result")
+Choice = TypeVar("Choice")
+Result = TypeVar("Result")
 
 
 def signature(layout: Layout) -> str:

@@ -1,6 +1,7 @@
 """`lowrank plan`."""
 
 import argparse
+import copy
 import json
 import math
 from dataclasses import replace
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace) -> None:
         f"{args.model}: {result['parameters']:,} parameters in {result['dtype']}, on {devices} devices, linked at "
         f"{units.rate(hardware.link)} with a round trip of {args.round_trip}",
         f"Assumed for a device: {result['tokens_per_device']:,} tokens a step in sequences of "
-        f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s, {args.device_memory}, activation checkpointing",
+        f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s, {args.device_memory}, "
+        "activation checkpointing",
         *("", *text.table(result, args.steps), "", result["verdict"]),
         *(text.advice(result, hardware) if result["lowrank"]["fits"] and hardware.nodes > 1 else ()),
         *([f"Wrote {path}" for path in written] or ["--write-config FILE writes the DeepSpeed config."]),
@@ -150,12 +152,13 @@ def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware,
 
 def _comparison(choice: Choice, given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     work, ours, hardware = choice.work, choice.estimate, choice.work.hardware
-    across_nodes = not hardware.holds(work.dense(False, args.dense_overlap))
-    dense, settings = work.dense(across_nodes, args.dense_overlap), read_settings(given | choice.settings)
+    (dense, across_nodes), settings = _best_dense(work, args.dense_overlap), read_settings(given | choice.settings)
     bits = 8 * plan_for(work.shape, given | choice.settings, work.element_size).average_bytes / work.shape.numel
     recipe = {"stage": choice.stage, "settings": dict(args.set) | choice.settings, "bits": bits}
     recipe |= {"micro_batch": work.micro_batch, "accumulation": work.accumulation}
     nearest = measured.nearest(settings.rule, settings.local_steps, hardware.nodes, bits)
+    tighter = measured.next_tighter(nearest, bits)
+    loss = nearest._asdict() | {"tighter": tighter and tighter._asdict()}
     is_better = dense.seconds >= text.WORTHWHILE * ours.seconds or not hardware.holds(dense)
     return {
         "lowrank": _figures(ours, hardware, args) | recipe,
@@ -163,8 +166,15 @@ def _comparison(choice: Choice, given: dict[str, Any], args: argparse.Namespace)
         "speed_up": dense.seconds / ours.seconds,
         "helps": hardware.nodes > 1 and choice.fits and is_better,
         "verdict": text.verdict(ours, dense, hardware, args.busy),
-        "loss": nearest._asdict() | {"beyond": measured.beyond(settings.local_steps, hardware.nodes, bits)},
+        "loss": loss | {"beyond": measured.beyond(settings.local_steps, hardware.nodes, bits)},
     }
+
+
+def _best_dense(work: Workload, overlap: float) -> tuple[Estimate, bool]:
+    """The simplest AdamW that fits, if need be in smaller micro-batches, and whether it is sharded across nodes."""
+    frugal = replace(work, accumulation=work.accumulation * work.micro_batch)
+    layouts = [(each.dense(across, overlap), across) for across in (False, True) for each in (work, frugal)]
+    return next((layout for layout in layouts if work.hardware.holds(layout[0])), layouts[-1])
 
 
 def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -> dict[str, Any]:
@@ -188,15 +198,10 @@ def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -
 
 def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> list[Path]:
     """Sites get one each, which differ in the site's name."""
-    config, optimizer = result["deepspeed_config"], result["deepspeed_config"]["optimizer"]
-    configs = {path: config}
+    configs = {path: result["deepspeed_config"]}
     if hardware.has_hub:
-        sites = {f"site-{number}": optimizer["params"] for number in range(1, hardware.nodes + 1)}
-        configs = {
-            path.with_stem(f"{path.stem}-{site}"): config
-            | {"optimizer": optimizer | {"params": params | {"site": site}}}
-            for site, params in sites.items()
-        }
+        sites = [f"site-{number}" for number in range(1, hardware.nodes + 1)]
+        configs = {path.with_stem(f"{path.stem}-{site}"): _for_site(configs[path], site) for site in sites}
     if not result["lowrank"]["fits"]:
         raise LowRankError(f"No config is written. {result['verdict']}")
     if taken := [each for each in configs if each.exists()]:
@@ -204,3 +209,9 @@ def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> li
     for each, content in configs.items():
         each.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     return list(configs)
+
+
+def _for_site(config: dict[str, Any], site: str) -> dict[str, Any]:
+    named = copy.deepcopy(config)
+    named["optimizer"]["params"]["site"] = site
+    return named

@@ -22,7 +22,7 @@ _ABOUT_THE_DATA = re.compile(
 
 def find_shards(paths: Sequence[Path], splits: Sequence[set[str]]) -> list[Path]:
     """In the order of `paths`, and within each in the order of names, with 2 before 10."""
-    shards = []
+    shards: list[Path] = []
     for path in paths:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)), key=_in_order)
         if not matches:

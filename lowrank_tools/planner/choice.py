@@ -20,6 +20,7 @@ BITS_A_SYNC, FEWEST_LOCAL_STEPS = 0.32, 10
 """Local steps are as many as leave each sync this many bits a parameter."""
 MUON_MAY_COST = 1.1
 """In time. It has saved about a tenth of the tokens."""
+AS_FAST = 1.02
 ROOM_FOR_MICRO_BATCHES = 0.8
 """They grow only while they leave this share of the memory in use, or less."""
 _FIXES_THE_BUDGET = ("compression", "rank", "embedding_rank", "wire_bits", "preset")
@@ -40,7 +41,7 @@ class Choice(NamedTuple):
 
 
 def choose(work: Workload, given: Settings, busy: float, may_use_muon: bool, may_batch: bool) -> Choice:
-    """What the user has `given` is kept. If no budget keeps the devices busy, the choice is the busiest."""
+    """What the user has `given` is kept. If no budget keeps the devices busy, it is the fastest one."""
     read_settings(given)
     choices, errors = [], []
     for budget in _budgets(work, given):
@@ -52,12 +53,15 @@ def choose(work: Workload, given: Settings, busy: float, may_use_muon: bool, may
         if choice.fits and choice.estimate.busy >= busy:
             return choice
         choices.append(choice)
+        if not choice.fits and "local_steps" in choice.settings:  # Their memory does not fall with the budget.
+            break
     if not choices:
         raise errors[0]
     fitting = [choice for choice in choices if choice.fits]
     if not fitting:
         return min(choices, key=lambda choice: choice.estimate.memory)
-    return max(fitting, key=lambda choice: round(choice.estimate.busy, 2))
+    fastest = min(choice.estimate.seconds for choice in fitting)
+    return next(choice for choice in fitting if choice.estimate.seconds <= AS_FAST * fastest)
 
 
 def _budgets(work: Workload, given: Settings) -> Iterator[Settings]:

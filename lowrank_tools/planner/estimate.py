@@ -237,10 +237,13 @@ class Workload:
         return replace(estimate, waiting_seconds=max(0, waiting))
 
     def dense(self, across_nodes: bool, overlap: float) -> Estimate:
-        """AdamW, sharded inside each node or over all devices. Transfers hide behind `overlap` of the last pass."""
+        """AdamW, sharded inside each node or over all devices. Transfers hide behind `overlap` of the last pass.
+
+        Across nodes it is credited with one reduction and two gathers a step, however many micro-batches it takes.
+        """
         hardware, numel, machines = self.hardware, self.shape.numel, len(self.hardware.machines)
         shards = hardware.devices if across_nodes else min(hardware.machines)
-        sent = numel * self.element_size * sent_per_byte(machines) * (1.5 * self.accumulation if across_nodes else 1)
+        sent = numel * self.element_size * sent_per_byte(machines) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + (8 * numel + self._masters) / shards
         hidden = overlap * self.pass_seconds / (1 if across_nodes else self.accumulation)
         return Estimate(

@@ -30,12 +30,21 @@ def _with_or_without(local_steps: int | None) -> list[Measurement]:
 
 
 def nearest(rule: str, local_steps: int | None, nodes: int, bits: float) -> Measurement:
-    """A budget that is twice another is as far from it as another rule, or as four times the nodes."""
+    """A budget that is twice another is as far from it as another rule, or as four times the nodes.
+
+    Of two that are as near, it is the worse.
+    """
 
     def distance(row: Measurement) -> float:
         return abs(math.log2(row.bits / bits)) + (row.rule != rule) + abs(math.log2((row.nodes or nodes) / nodes)) / 2
 
-    return min(_with_or_without(local_steps), key=distance)
+    return min(_with_or_without(local_steps), key=lambda row: (round(distance(row), 1), -row.gap))
+
+
+def next_tighter(near: Measurement, bits: float) -> Measurement | None:
+    """If a plan sends less than its nearest measurement, the one on its other side."""
+    rows = [row for row in _with_or_without(near.local_steps) if row.rule == near.rule and row.bits <= NEAR * bits]
+    return max(rows, key=lambda row: (round(row.bits, 2), row.gap), default=None) if NEAR * bits < near.bits else None
 
 
 def beyond(local_steps: int | None, nodes: int, bits: float) -> list[str]:

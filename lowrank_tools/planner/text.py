@@ -62,12 +62,16 @@ def advice(result: dict[str, Any], hardware: Hardware) -> list[str]:
     mesh = "FSDP2 over each site" if hardware.has_hub else mesh
     local = f", {loss['local_steps']} local steps on {loss['nodes']} nodes" if loss["local_steps"] else ""
     lines = [
-        f"Settings: {settings}. That is {ours['bits']:.2g} bits a parameter a step.",
+        f"Settings: {settings}. That is {ours['bits']:.3g} bits a parameter a step.",
         f"Layout: ZeRO stage {ours['stage']}, or {mesh}. Sequences a device: {ours['accumulation']} × "
         f"{ours['micro_batch']} (micro-batches × size).",
         f"Nearest measured loss: {loss['gap']:+.1%} against tuned AdamW, with rule {loss['rule']}{local} at "
-        f"{loss['bits']:.2g} bits. No model in that measurement had over {loss['parameters'] / 1e6:.1f}M parameters.",
+        f"{loss['bits']:.3g} bits. No model in that measurement had over {loss['parameters'] / 1e6:.1f}M parameters.",
     ]
+    if tighter := loss["tighter"]:
+        lines.append(
+            f"This plan sends less. The next measurement, at {tighter['bits']:.3g} bits: {tighter['gap']:+.1%}."
+        )
     if loss["beyond"]:
         lines.append(f"This plan lies beyond all measurements: {', and '.join(loss['beyond'])}. Try a short run first.")
     return lines + result["notes"]

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
@@ -22,7 +23,9 @@ def start(backend, dtype, folder, **settings):
     model = models.build_llama(models.llama_config(models.PRESETS["micro"]), 0)
     model.gradient_checkpointing_enable({"use_reentrant": True})
     config = {"fp16": {"initial_scale_power": 4}}
-    return prepare(model.train(), Setup(backend, {"metrics": folder, **settings}, False, dtype, MICRO_BATCHES, config))
+    setup = Setup(backend, {"metrics": folder, **settings}, False, dtype, MICRO_BATCHES, config)
+    with mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
+        return prepare(model.train(), setup)
 
 
 def step(trainee):

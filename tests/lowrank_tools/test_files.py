@@ -1,21 +1,61 @@
 """Text and configs as people save them."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
+import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lowrank_core import LowRankError
 from lowrank_tools.data.corpus import Corpus, Windows
+from lowrank_tools.data.shards import TRAINING, VALIDATION, find_shards
 from lowrank_tools.data.text import PIECE_CHARACTERS, read_pieces
 from lowrank_tools.data.tokens import cache_tokens
 from lowrank_tools.training.config_file import read_config
 
 TEXT = "Café, naïve.\nA second line.\n" * 6000 + "End"
+LINE = json.dumps({"id": 1, "text": TEXT}).encode() + b"\n"
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def parquet(texts, field="text"):
+    pq.write_table(pa.table({field: pa.array(texts, pa.string())}), file := io.BytesIO())
+    return file.getvalue()
+
+
+def arrow(new_writer):
+    table = pa.table({"text": [TEXT]})
+    with new_writer(file := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def spreadsheet(delimiter):
+    csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([["id", "text"], [1, TEXT]])
+    return file.getvalue().encode("utf-8-sig")
+
+
 SAVED = {
+    "two frames.zst": zstd(TEXT.encode()[:999]) + zstd(TEXT.encode()[999:]),
+    "lines.jsonl.zst": zstd(LINE),
+    "train.jsonl.00.gz": gzip.compress(LINE),
+    "part-00000.gz": gzip.compress(LINE),
+    "table.parquet": parquet([None, TEXT]),
+    "0000": parquet([TEXT]),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.feather": arrow(pa.ipc.new_file),
+    "commas.csv": spreadsheet(","),
+    "semicolons.csv": spreadsheet(";"),
     "plain.txt": TEXT.encode(),
     "windows.txt": b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode() + b"\r\n",
     "unicode.txt": TEXT.encode("utf-16"),
@@ -31,6 +71,64 @@ def test_every_form_gives_the_same_text_in_bounded_pieces(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     *pieces, end = read_pieces(tmp_path / name)
     assert "".join(pieces) == TEXT and end is None and max(map(len, pieces)) <= 2 * PIECE_CHARACTERS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "message"),
+    [
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", None, "git lfs pull"),
+        ("a.parquet", parquet([TEXT])[:-20], None, "cannot be read to its end"),
+        ("a.parquet", parquet([TEXT], "body"), None, r"fields are \['body'\]"),
+        ("a.jsonl.zst", zstd(LINE)[:-9], None, "cannot be read to its end"),
+        ("a.txt", TEXT.encode(), "body", "line 1, is not a JSON object"),
+        ("a.json", b'[{"text": "a"}]', None, "jq -c"),
+        ("a.jsonl", b'{"text": ["a"]}', None, "has list under 'text'"),
+        ("a.csv", b"id,text\n1,a,b\n", None, "row 2, has 3 cells"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_what_cannot_be_read_right_is_refused_by_name(tmp_path, name, content, field, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(LowRankError, match=f"{name}.*{message}"):
+        list(read_pieces(tmp_path / name, field))
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def test_shards_of_parquet_and_zstd_give_the_tokens_of_the_plain_file_and_count_what_they_skip(tmp_path):
+    documents = [f"Document {number}. {TEXT[: 40 * number]}." for number in range(12)]
+    lines = "".join(json.dumps({"body": document}) + "\n" for document in documents).encode()
+    shards = {f"set/part-{number}.parquet": parquet([each, None], "body") for number, each in enumerate(documents)}
+    shards |= {"set/part-12.parquet": parquet([], "body"), "set/part-13.parquet": b"", "set/README.md": b"About"}
+    write_files(tmp_path, shards | {"plain.txt": lines, "packed.jsonl.zst": zstd(lines)})
+    sources = ("plain.txt", "packed.jsonl.zst", "set", "set/*.parquet")
+    caches = [cache_tokens([tmp_path / name], [], tmp_path / "tokens", None, 280, "body") for name in sources]
+    assert len({(cache / "train.bin").read_bytes() for cache in caches}) == 1
+    facts = json.loads((caches[2] / "tokens.json").read_text())
+    assert (facts["null_rows"], facts["empty_files"]) == (12, 2)
+    assert np.count_nonzero(np.fromfile(caches[2] / "train.bin", "<u2") == facts["end_token"]) == 12
+
+
+def test_a_folder_with_splits_does_not_train_on_its_validation_text(tmp_path):
+    names = [f"data/{split}-0-of-1.parquet" for split in ("train", "validation", "test")]
+    write_files(tmp_path, dict.fromkeys([*names, "load.py", ".git/train.json"], b""))
+    assert [find_shards([tmp_path], split) for split in (TRAINING, VALIDATION)] == [[tmp_path / n] for n in names[:2]]
+
+
+@pytest.mark.parametrize("name", ["many.jsonl.zst", "many.parquet"])
+def test_records_are_not_all_held_at_once(tmp_path, name):
+    texts = [f"{number} {TEXT[:2000]}" for number in range(10_000)]
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    (tmp_path / name).write_bytes(parquet(texts) if name.endswith("parquet") else zstd(lines))
+    tracemalloc.start()
+    count = sum(piece is None for piece in read_pieces(tmp_path / name))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == len(texts) and peak < len(lines) / 5
 
 
 def test_cached_tokens_are_used_again_until_the_text_changes(tmp_path):

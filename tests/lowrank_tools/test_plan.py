@@ -1,4 +1,6 @@
 import json
+import re
+from unittest import mock
 
 import pytest
 
@@ -6,8 +8,12 @@ from benchmarks import planned_time
 from benchmarks.harness.speed_report import RESULTS_FILE
 from benchmarks.projections import LLAMA_70B
 from lowrank_core import LowRankError
+from lowrank_core.deepspeed_config import refused_keys
+from lowrank_core.metrics import read_metrics
+from lowrank_core.settings import read_settings
 from lowrank_tools import units
 from lowrank_tools.cli import main
+from lowrank_tools.planner.choice import COMPRESSIONS
 
 
 @pytest.fixture
@@ -50,7 +56,7 @@ def test_planned_times_are_within_a_quarter_of_the_stored_measurements():
 
 
 def test_what_hides_behind_compute(plan):
-    flags = ["7b", "--link", "10Gbps", "--round-trip", "0ms"]
+    flags = ["7b", "--link", "10Gbps", "--round-trip", "0ms", "--micro-batch-size", 8, "--set", "preset=default"]
     hiding, blocking, relayed = plan(*flags), plan(*flags, "--dense-overlap", 0), plan(*flags, "--nodes", 3)
     assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.1955e9, rel=1e-4)
     assert hiding["dense"]["waiting_seconds"] < blocking["dense"]["waiting_seconds"] - 0.5
@@ -67,46 +73,150 @@ def test_says_when_it_will_not_help(plan, flags):
     assert not result["helps"] and "will not help" in result["verdict"]
 
 
-def test_a_70b_config_needs_no_weights_and_names_what_does_not_fit(plan, tmp_path):
+@pytest.mark.slow
+def test_a_70b_config_needs_no_weights_and_names_what_does_not_fit(plan, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     result = plan(tmp_path, "--link", "10Gbps", "--devices-per-node", 2)
     assert result["parameters"] == 68_976_648_192 and "does not fit on one node" in result["verdict"]
     assert plan(tmp_path, "--link", "10Gbps", "--device-memory", "141GB")["lowrank"]["stage"] == 3
+    assert main(["plan", str(tmp_path), "--link", "10Gbps", "--devices-per-node", "2"]) == 0
+    assert re.search("step time +does not fit +does not fit", capsys.readouterr().out)
 
 
-def test_patches_a_config_without_touching_it_and_the_result_trains(plan, ranks, text, tmp_path, capsys):
+def train_with(config, ranks, text, output):
+    flags = ["--model", "micro", "--steps", 2, "--eval-sequences", 4, "--config", config, "--output", output]
+    assert ranks(2).run(main, list(map(str, ["train", text, *flags]))) == [0, 0]
+    return read_metrics(output)
+
+
+TWO_DEVICES = ["micro", "--devices-per-node", 1, "--tokens-per-device", 128, "--device-tflops", 0.01]
+
+
+def test_patches_a_config_without_touching_it(plan, tmp_path):
     theirs = {"optimizer": {"type": "OnebitAdam", "params": {"lr": "auto", "freeze_step": 9}}, "steps_per_print": 7}
+    theirs |= {"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}
     (old := tmp_path / "old.json").write_text(json.dumps(theirs))
-    plan("micro", "--link", "1Gbps", "--config", old, "--write-config", new := tmp_path / "new.json")
+    result = plan("1b", "--link", "100Gbps", "--config", old, "--write-config", new := tmp_path / "new.json")
     assert json.loads(old.read_text()) == theirs
-    patched = {"optimizer": {"type": "LowRankAdam", "params": {"lr": "auto"}}, "zero_optimization": {"stage": 2}}
-    assert json.loads(new.read_text()) == theirs | patched
+    written = json.loads(new.read_text())
+    assert written["optimizer"] == {"type": "LowRankAdam", "params": {"lr": "auto", "compression": 30}}
+    assert written["zero_optimization"] == {"stage": 2} and written["steps_per_print"] == 7
+    assert all(word in " ".join(result["notes"]) for word in ("zero_quantized_gradients", "OnebitAdam"))
     assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
-    ready = tmp_path / "ready.json"
-    assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(ready)]) == 0
-    assert "bytes a step" in capsys.readouterr().out
-    train = [
-        "train",
-        text,
-        "--model",
-        "micro",
-        "--steps",
-        2,
-        "--batch-size",
-        4,
-        "--eval-sequences",
-        4,
-        "--config",
-        ready,
-    ]
-    assert ranks(2).run(main, [*map(str, train), "--output", str(tmp_path / "run")]) == [0, 0]
+
+
+@pytest.mark.parametrize(("link", "is_local"), [("10Gbps", False), ("1Mbps", True)])
+def test_the_written_config_trains_as_it_is_and_sends_what_was_planned(plan, ranks, text, tmp_path, link, is_local):
+    result = plan(*TWO_DEVICES, "--link", link, "--dtype", "fp32", "--write-config", config := tmp_path / "ds.json")
+    metrics, chosen = train_with(config, ranks, text, tmp_path / "run"), result["lowrank"]["settings"]
+    assert chosen.items() <= metrics.facts["settings"].items() and ("local_steps" in chosen) == is_local
+    assert metrics.facts["batch_size"] == 2 * 128 // 64 and metrics.rows[-1]["loss"] < 7.1
+
+
+@pytest.mark.slow
+def test_other_peoples_configs_are_rewritten_into_ones_that_train(plan, ranks, text, shared, tmp_path):
+    for theirs in sorted((shared / "deepspeed-configs").glob("*.json")):
+        ours = tmp_path / theirs.name
+        plan(*TWO_DEVICES, "--link", "10Gbps", "--dtype", "bf16", "--config", theirs, "--write-config", ours)
+        assert not refused_keys(json.loads(ours.read_text()))
+        assert train_with(ours, ranks, text, tmp_path / theirs.stem).facts["optimizer"] == "lowrank"
+
+
+def test_it_chooses_the_least_compression_that_keeps_the_devices_busy(plan):
+    fast, middling, slow = (plan("7b", "--link", link) for link in ("100Gbps", "2Gbps", "200Mbps"))
+    assert fast["lowrank"]["bits"] > middling["lowrank"]["bits"] > slow["lowrank"]["bits"]
+    assert ["local_steps" in each["lowrank"]["settings"] for each in (fast, slow)] == [False, True]
+    assert all(each["lowrank"]["busy"] >= 0.9 and not each["loss"]["beyond"] for each in (fast, middling, slow))
+    settings = slow["lowrank"]["settings"]
+    looser = settings | {"compression": COMPRESSIONS[COMPRESSIONS.index(settings["compression"]) - 1]}
+    flags = [word for key, value in looser.items() for word in ("--set", f"{key}={value}")]
+    assert plan("7b", "--link", "200Mbps", *flags)["lowrank"]["busy"] < 0.9
+    assert fast["loss"]["local_steps"] is None and slow["loss"]["local_steps"] and slow["loss"]["gap"] > 0
+
+
+def test_it_says_when_a_choice_lies_beyond_all_measurements(capsys):
+    assert main(["plan", "1b", "--link", "1Gbps", "--upload", "5Mbps", "--nodes", "16"]) == 0
+    said = capsys.readouterr().out
+    assert "Nearest measured loss: +" in said and "none sent fewer than" in said and "more than 8 nodes" in said
+
+
+def test_version_1_of_the_json_keeps_its_fields(plan):
+    result = plan("1b", "--link", "10Gbps")
+    both = {"bytes_a_step", "peak_bytes", "memory", "fits", "step_seconds", "waiting_seconds"}
+    both |= {"compute_cost", "traffic_cost"}
+    assert result["format_version"] == 1 and result.keys() >= {"model", "parameters", "speed_up", "helps", "verdict"}
+    assert result["lowrank"].keys() >= both | {"stage", "settings"} and "optimizer" in result["deepspeed_config"]
+    assert result["dense"].keys() >= both | {"sharded_across_nodes"}
+
+
+def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
+    flags = ["1b", "--link", "1Gbps", "--devices-per-node", "8,8,4,4", "--device-price", 1, "--steps", 3600]
+    one_job = plan(*flags)["lowrank"]
+    assert one_job["settings"]["node_size"] == 4
+    assert one_job["compute_cost"] == pytest.approx(24 * one_job["step_seconds"])
+    plan(*flags, "--set", "lighthouse=10.0.0.1:29510", "--write-config", tmp_path / "ds.json")
+    written = [json.loads(path.read_text())["optimizer"]["params"] for path in sorted(tmp_path.glob("ds-site-*.json"))]
+    assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
+
+
+def test_offload_accumulation_and_long_sequences_cost_what_they_should(plan):
+    flags = ["7b", "--link", "10Gbps", "--set", "compression=30", "--set", "rule=adam"]
+    plain, offloaded = (plan(*flags, "--set", f"offload={value}")["lowrank"] for value in ("false", "true"))
+    assert offloaded["host_memory"] == pytest.approx(8 * 6.74e9, rel=0.01) and plain["host_memory"] == 0
+    assert offloaded["offload_seconds"] == pytest.approx(1.2 * 6.74e9 / 25e9, rel=0.01)
+    assert not plan(*flags, "--set", "offload=true", "--host-memory", "32GB")["lowrank"]["fits"]
+    accumulating = plan(*flags, "--micro-batch-size", 1)["lowrank"]
+    assert accumulating["accumulation"] == 8 and accumulating["waiting_seconds"] > plain["waiting_seconds"]
+    assert plan(*flags, "--node-link", "10GB/s")["lowrank"]["node_seconds"] > 1
+    assert plan(*flags, "--sequence-length", 16384)["lowrank"]["step_seconds"] > 1.1 * plain["step_seconds"]
+
+
+def test_a_name_on_the_hub_needs_only_its_config(plan, tmp_path, capsys):
+    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1}))
+    with mock.patch("huggingface_hub.hf_hub_download", return_value=config) as download:
+        assert plan("org/model", "--link", "100Gbps")["parameters"] == plan(config, "--link", "100Gbps")["parameters"]
+        download.assert_called_once_with("org/model", "config.json")
+        download.side_effect = OSError
+        assert main(["plan", "org/absent", "--link", "1Gbps"]) == 2 and "Check the name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--round-trip", "1e999s"],
+        ["--upload", "1e999Gbps"],
+        ["--nodes", "1000000000"],
+        ["--devices-per-node", "8,0"],
+        ["--devices-per-node", "8,4", "--nodes", "3"],
+        ["--device-tflops", "nan"],
+        ["--device-tflops", "1e-320"],
+        ["--device-price", "inf"],
+        ["--sequence-length", "0"],
+        ["--steps", "9" * 400],
+        ["--set", "compression=1e12"],
+    ],
+    ids=lambda flags: " ".join(flags)[:30],
+)
+def test_an_absurd_number_is_refused(flags):
+    try:
+        status = main(["plan", "micro", "--link", "1Gbps", "--device-price", "1", *flags])
+    except SystemExit as refusal:
+        status = refusal.code
+    assert status == 2
+
+
+@pytest.mark.parametrize(("key", "size"), [("num_hidden_layers", 0), ("num_hidden_layers", 10**8), ("vocab_size", -1)])
+def test_an_absurd_model_is_refused_by_the_name_of_its_size(tmp_path, capsys, key, size):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {key: size}))
+    assert main(["plan", str(tmp_path), "--link", "1Gbps"]) == 2 and key in capsys.readouterr().err
 
 
 def test_a_config_for_muon_stays_one_and_its_momentum_and_iteration_are_counted(plan, tmp_path):
     params = {"muon_lr": 0.02, "lr": "auto", "momentum": 0.9, "ns_method": "gram"}
     (theirs := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "Muon", "params": params}}))
-    muon, adam = (plan("1b", "--link", "100Gbps", *flags) for flags in (["--config", theirs], []))
-    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params}
+    flags = ["1b", "--link", "100Gbps", "--dtype", "bf16", "--set", "compression=50"]
+    muon, adam = plan(*flags, "--config", theirs), plan(*flags, "--set", "rule=adam")
+    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params | {"compression": 50}}
     assert muon["lowrank"]["memory"] - adam["lowrank"]["memory"] == pytest.approx(4 * 1.2e9 / 8, rel=0.1)
     assert muon["lowrank"]["step_seconds"] > 1.05 * adam["lowrank"]["step_seconds"]
 

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from lowrank_tools.cli import main
 from lowrank_tools.training import models
 from lowrank_tools.training.backends import BACKENDS
 from lowrank_tools.training.launch import free_port
+from lowrank_tools.training.loop import Loop
 
 ROOT = Path(__file__).parents[2]
 META = torch.device("meta")
@@ -132,7 +134,73 @@ def test_a_run_is_not_resumed_on_other_data(ranks, command):
 
 def test_a_finished_baseline_is_not_overwritten(ranks, command):
     ranks(1).run(main, command("--optimizer", "adamw"))
-    assert "holds a finished run" in ranks(1).run(complaint, command())[0]
+    assert "belongs to a run with AdamW" in ranks(1).run(complaint, command())[0]
+
+
+def saves_of(run):
+    return sorted((run / "checkpoints").glob("step-*"))
+
+
+@pytest.mark.parametrize(
+    "backend", ["fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero2", "zero3", "fsdp1", "ddp"))]
+)
+def test_the_baseline_resumes_exactly_from_the_last_good_save(ranks, command, tmp_path, backend):
+    arguments, run = command("--optimizer", "adamw", "--backend", backend, "--save-every", 5), tmp_path / "run"
+    assert ranks(2).run(main, arguments) == [0, 0]
+    straight, damaged = final_weights(run), max(saves_of(run)[-1].glob("*optim_states.pt"))
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    assert ranks(2).run(main, arguments) == [0, 0]
+    assert read_metrics(run).facts["start"] == 5 and final_weights(run) == straight
+
+
+def on_own_disks(arguments):
+    return main([word.replace("RANK", os.environ["RANK"]) for word in arguments])
+
+
+@pytest.mark.parametrize("backend", ["zero2", pytest.param("ddp", marks=pytest.mark.slow)])
+def test_nodes_go_back_to_the_newest_save_that_they_share(ranks, command, tmp_path, backend):
+    arguments = command("--backend", backend, "--save-every", 5, output="diskRANK")
+    ranks(2).run(on_own_disks, arguments)
+    straight = final_weights(tmp_path / "disk0")
+    shutil.rmtree(saves_of(tmp_path / "disk1")[-1])
+    assert ranks(2).run(on_own_disks, arguments) == [0, 0]
+    assert read_metrics(tmp_path / "disk0").facts["start"] == 5 and final_weights(tmp_path / "disk0") == straight
+
+
+def complaint_after_nan(arguments, first_bad_step):
+    step = Loop._step
+
+    def poisoned(loop):
+        if loop.step + 1 == first_bad_step:
+            next(loop._trainee.model.parameters()).data.fill_(torch.nan)
+        return step(loop)
+
+    with mock.patch.object(Loop, "_step", poisoned), mock.patch("lowrank_tools.training.loop.PATIENCE", 6):
+        return complaint(arguments)
+
+
+@pytest.mark.parametrize("optimizer", ["lowrank", "adamw"])
+def test_a_run_that_has_turned_nan_stops_and_keeps_its_good_saves(ranks, command, tmp_path, optimizer):
+    flags, run = ["--backend", "ddp", "--optimizer", optimizer, "--save-every", 2], tmp_path / "run"
+    for said in ranks(2).run(complaint_after_nan, command(*flags, "--steps", 100), 5):
+        assert "turned NaN: its last sound step was 4" in said and f"--resume-from {saves_of(run)[0]}" in said
+    assert [save.name for save in saves_of(run)] == ["step-00000002", "step-00000004"] and not (run / "model").exists()
+    assert ranks(2).run(main, command(*flags, "--resume-from", saves_of(run)[0])) == [0, 0]
+    assert read_metrics(run).facts["start"] == 2 and read_metrics(run).rows[-1]["valid_loss"] < 7
+
+
+def test_a_resumed_run_takes_the_commands_hyperparameters(ranks, command, tmp_path):
+    ranks(1).run(main, command("--steps", 2))
+    ranks(1).run(main, command("--steps", 3, "--set", "weight_decay=0.5", "--set", "betas=[0.5,0.6]"))
+    (saved,) = saves_of(tmp_path / "run")[-1].glob("*optim_states.pt")
+    hidden, *_ = torch.load(saved, weights_only=True)["lowrank"]["groups"]
+    assert hidden["weight_decay"] == 0.5 and list(hidden["betas"]) == [0.5, 0.6]
+
+
+def test_a_model_that_no_machine_holds_is_refused_before_it_is_built(ranks, command, tmp_path):
+    huge = {"model_type": "llama", "hidden_size": 1 << 17, "intermediate_size": 1 << 20, "num_hidden_layers": 16}
+    (config := tmp_path / "huge.json").write_text(json.dumps(huge))
+    assert "Use a smaller model" in ranks(1).run(complaint, command("--model", config))[0]
 
 
 def test_nothing_that_the_run_did_not_write_is_deleted(ranks, command, tmp_path):

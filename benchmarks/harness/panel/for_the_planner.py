@@ -30,10 +30,17 @@ def _every_step(results: Ledger) -> list[Measurement]:
 
 
 def _local_steps(results: Ledger) -> list[Measurement]:
-    adamw, rows = tuned_adamw(results, PANEL["Long run"]), []
+    adamw, large = tuned_adamw(results, PANEL["Long run"]), local_report.large_batch_adamw(results)
     runs = [local_report.tuned(results, adamw, local_report.OURS, bits) for bits in local_report.LOCAL_STEPS]
     runs += local_report.variants(results, adamw).values()
-    for run in (run for run in runs if run.contestant == "local steps" and run.seed == 0):
-        found, options, parameters = compare(results, run, adamw), json.loads(run.settings), results[run]["parameters"]
+    pairs = [(run, adamw) for run in runs if run.contestant == "local steps" and run.seed == 0]
+    pairs += [(run, large) for run in local_report.large_batch_runs(large)]
+    rows = []
+    for run, baseline in pairs:
+        found, options, parameters = (
+            compare(results, run, baseline),
+            json.loads(run.settings),
+            results[run]["parameters"],
+        )
         rows.append(Measurement(run.rule, options["local_steps"], options["nodes"], found.bits, found.gap, parameters))
     return rows

@@ -83,10 +83,13 @@ def large_batch_adamw(results: Ledger) -> Run:
     return search(results, replace(LARGE_BATCH, lr=4e-3, embedding_lr=1.6e-2), ("lr", "embedding_lr"), TRIALS)
 
 
+def large_batch_runs(adamw: Run) -> list[Run]:
+    return [first_trial(adamw, OURS, bits, local_steps=10) for bits in LOCAL_STEPS]
+
+
 def large_batch(results: Ledger) -> None:
     adamw = large_batch_adamw(results)
-    runs = [first_trial(adamw, OURS, bits, local_steps=10) for bits in LOCAL_STEPS]
-    publish("local steps: large batch", markdown([_row(results, run, adamw) for run in runs]))
+    publish("local steps: large batch", markdown([_row(results, run, adamw) for run in large_batch_runs(adamw)]))
 
 
 def every_step(adamw: Run) -> dict[str, list[Run]]:
