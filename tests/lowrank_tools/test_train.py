@@ -87,7 +87,7 @@ def test_adamw_carries_on_from_lowranks_model_and_back(ranks, command, tmp_path)
         ("empty.txt", b" \n", "is empty"),
         ("binary.txt", bytes(range(256)), "binary"),
         ("latin.txt", "café au lait".encode("cp1252"), "not UTF-8"),
-        ("cut.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cannot be read to its end"),
+        ("cut.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cannot be read to its end"),
         ("other.jsonl", b'{"body": "x"}\n', "--text-field"),
         ("short.txt", b"too short", "Give more text"),
     ],
