@@ -18,6 +18,8 @@ PAPER = {
     "350m": (384, 128, 1.34, 0.11, 0.79),
     "1b": (512, 256, 5.09, 0.21, 2.05),
 }
+DEFAULTS = "--set preset=default --set rule=adam"
+"""With these, the planner chooses nothing."""
 LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}
 
@@ -32,7 +34,7 @@ def beside_the_paper() -> str:
     rows = []
     for model, (rank, embedding_rank, adamw, average, peak) in PAPER.items():
         recipe = f"--set preset=tsr-adam --set rank={rank} --set embedding_rank={embedding_rank} --set wire_bits=32"
-        theirs, ours = (predict(model, f"--link 1Gbps --dtype fp32 {flags}") for flags in (recipe, ""))
+        theirs, ours = (predict(model, f"--link 1Gbps --dtype fp32 {flags}") for flags in (recipe, DEFAULTS))
         rows.append(
             {
                 "Model": model,
@@ -55,10 +57,10 @@ def on_many_nodes(large: Path) -> str:
                 result = predict(model, f"--nodes {nodes} --link {link}Gbps --device-memory {memory}")
                 ours, dense = result["lowrank"], result["dense"]
                 times = (f"{side['step_seconds']:,.1f}" if side["fits"] else "does not fit" for side in (ours, dense))
-                row[f"{link} Gbit/s"] = " / ".join(times)
-            row["lowrank's memory"] = f"{units.size(ours['memory'])}, stage {ours['stage']}" + ", offload" * bool(
-                ours["settings"]
-            )
+                local = ", local" * ("local_steps" in ours["settings"])
+                row[f"{link} Gbit/s"] = " / ".join(times) + f" ({ours['bits']:.2f}{local})"
+            offload = ", offload" * ("offload" in ours["settings"])
+            row["lowrank's memory at 100"] = f"{units.size(ours['memory'])}, stage {ours['stage']}{offload}"
             rows.append(row | {"AdamW sharded over": "all nodes" if dense["sharded_across_nodes"] else "a node"})
     return markdown(rows)
 

@@ -9,7 +9,7 @@ from lowrank_core.settings import Settings
 from lowrank_tools.cli import COMMANDS, command_module
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_reference_lists_every_setting_with_its_default():
@@ -22,10 +22,17 @@ def test_the_reference_lists_every_setting_with_its_default():
             assert listed[field.name].strip('`"') == written
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_tables_are_filled(page):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+        assert anchor in anchors(page.parent / target if target else page), f"{target}#{anchor}"
     assert "-->\n<!-- end -->" not in text
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
 

@@ -1,6 +1,7 @@
 """The speed benchmark's tables and plot."""
 
 import json
+import textwrap
 from collections.abc import Iterable
 from itertools import product
 from statistics import fmean, stdev, variance
@@ -68,7 +69,9 @@ def _shaped_table(links: dict[str, Any], memory: dict[str, list[int]]) -> str:
         row["Time to the loss at 10×"] = f"{steps * _ratio(slowest, name):.2f}"
         peaks = [peak / fmean(memory[LIMIT]) for peak in memory[name]]
         rows.append(row | {"Peak memory": f"{fmean(peaks):.2f} ± {stdev(peaks):.2f}"})
-    return markdown(rows)
+    times = "; ".join(f"{name} {fmean(seconds(steps)):.1f} s" for name, steps in slowest["steps"].items())
+    in_seconds = textwrap.fill(f"A step at {units.rate(slowest['rate'])}: {times}.", 120)
+    return f"{markdown(rows)}\n{in_seconds}\n"
 
 
 def _unshaped_table(cases: list[dict[str, Any]]) -> str:
@@ -80,7 +83,7 @@ def _unshaped_table(cases: list[dict[str, Any]]) -> str:
         rows.append(
             {
                 "Model": case["model"],
-                "Tokens for each unit of rank": case["tokens"] // case["rank"],
+                "T/r": case["tokens"] // case["rank"],
                 "Contestant": name,
                 "Processor time": f"{work:.3f} ± {_error(ours, limit):.3f}",
                 "Waiting": f"{waiting:+.3f}",
