@@ -116,6 +116,25 @@ def test_bf16_follows_fp32_and_resumes(cluster, backend, tmp_path):
     assert low == pytest.approx(full, rel=0.03)
 
 
+def local_steps(backend):
+    """A sync that raced with a step would give other weights in a second run."""
+    settings, runs = {"lr": 0.01, "local_steps": 3, "compression": 20, "offload": True}, []
+    for side_stream in (False, True):
+        with on_the_accelerators_path(side_stream):
+            trainee = prepare(Probe(), placed(Setup(backend, settings, dtype="bf16")))
+            losses = train(trainee, range(10))
+            trainee.optimizer.synchronize()
+            runs.append(audit.whole_weights(trainee.optimizer.engine))
+            assert audit.replicas_agree(trainee.optimizer.engine) and losses[-1] < losses[0] - 0.3
+            trainee.close()
+    return identical(*runs)
+
+
+@pytest.mark.parametrize("backend", [backend for backend in QUICK if backend in AVAILABLE])
+def test_local_steps_are_reproducible_on_streams_and_with_offload(cluster, backend):
+    assert all(cluster.run(local_steps, backend))
+
+
 def on_the_world_group():
     """With one GPU, no group of an optimizer has two ranks over NCCL. This calls it all the same."""
     group, rank, ranks = dist.group.WORLD, dist.get_rank(), dist.get_world_size()

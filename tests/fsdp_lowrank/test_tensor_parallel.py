@@ -81,3 +81,17 @@ def with_and_without(shape, folder):
 @pytest.mark.parametrize("shape", [(2, 1, 2), (1, 2, 2)], ids=str)
 def test_its_checkpoints_load_without_it_and_back(ranks, tmp_path, shape):
     ranks(4).run(with_and_without, shape, tmp_path)
+
+
+def local_steps_with_and_without():
+    local = {"rank": None, "refresh_every": None, "local_steps": 3, "compression": 8, "max_grad_norm": 0.5}
+    parallel, plain = Parallel((2, 1, 2), **local), Script("hybrid", untied()).with_lowrank(**local)
+    for script in (parallel, plain):
+        script.train(range(7))
+        script.optimizer.synchronize()
+    torch.testing.assert_close(parallel.weights(), plain.weights(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_local_steps_give_the_same_weights_with_it(ranks):
+    ranks(4).run(local_steps_with_and_without)

@@ -2,10 +2,12 @@
 
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
@@ -135,6 +137,19 @@ def skip_on_one_node(backend, node_size):
 @cases("2x2", backends=["zero3", "fsdp2"])
 def test_a_step_is_skipped_by_its_node_alone(ranks, backend, world, node_size):
     assert ranks(world).run(skip_on_one_node, backend, node_size) == [(0, 0), (0, 0), (2, 0), (2, 0)]
+
+
+def overflow_on_one_node():
+    with mock.patch.object(CPU_Accelerator, "is_fp16_supported", lambda self: True):
+        trainee = local("zero2", dtype="fp16", config={"fp16": {"initial_scale_power": 6, "hysteresis": 1}})
+    losses = [train_step(trainee, batch(step, 24), 1e6 if dist.get_rank() and step == 3 else 1) for step in range(12)]
+    assert is_same_everywhere(shared(trainee)) and losses[-1] < losses[0] - 0.5
+    return trainee.optimizer.loss_scaler.cur_scale
+
+
+@pytest.mark.slow
+def test_in_fp16_each_node_has_its_own_loss_scale(ranks):
+    assert ranks(2).run(overflow_on_one_node) == [64, 32]
 
 
 def step_with_no_data():
