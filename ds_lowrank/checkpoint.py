@@ -140,7 +140,6 @@ def _load(
         return {key: value for key, value in stock.items() if key not in ("module", "optimizer")}
 
     record = restore(folder, engine.optimizer, optimizer_too, load_module_strict)
-    engine.weights_were_written()
     saved, stats = record.get("deepspeed", {}), engine.optimizer.stats  # Another back end may have saved it.
     if not load_module_only:
         counters = saved.get("counters", {"global_steps": stats.steps + stats.skipped_steps})

@@ -182,7 +182,6 @@ class LowRankEngine(_deepspeed.EngineSeams):
             _deepspeed.gather_after_current_stream(self.coordinator)
 
     def after_step(self) -> None:
-        self.weights_were_written()
         if self.global_steps == getattr(self.lr_scheduler, "total_num_steps", None):
             self.optimizer.synchronize()
         if self.monitor.enabled and self.global_rank == 0:

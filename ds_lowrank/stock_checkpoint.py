@@ -68,7 +68,6 @@ def _write_shards(engine: Any, stored: dict[str, Any], strict: bool) -> None:
 
     abandon_any_step(engine.optimizer.binding)
     write_weights(engine.optimizer.engine, master_of, weights)
-    engine.weights_were_written()
 
 
 def apply_schedule(scheduler: Any) -> None:

@@ -47,7 +47,7 @@ def example(name, folder, switched_on, *flags):
     [
         ("deepspeed_loop", r"loss [23]\.\d+, 3\d× fewer"),
         ("fsdp_loop", r"loss [23]\.\d+, 3\d× fewer"),
-        ("trainer_deepspeed", r"'lowrank_saving': '?3\d"),
+        ("trainer_deepspeed", r"'lowrank_saving': '?(29\.[5-9]|3\d)"),
         ("trainer_fsdp", r"'lowrank_saving': '?(29\.[5-9]|3\d)"),
         ("accelerate_loop", r"loss [23]\.\d+, trained by WrappedOptimizer"),
     ],

@@ -22,6 +22,8 @@ FORBIDDEN = {
     "fsdp_lowrank": {"ds_lowrank", "lowrank_tools", "benchmarks", "deepspeed"},
     "lowrank_tools": {"benchmarks"},
 }
+OF_NAMED_TUPLES = ("_replace", "_asdict")
+"""Public, despite the underscore."""
 
 
 def nodes(path):
@@ -41,7 +43,8 @@ def test_private_attributes_of_other_objects_are_used_only_in_the_private_module
     for path in (ROOT / package).rglob("[a-z]*.py"):
         for node in nodes(path):
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
-                assert ast.unparse(node.value) in ("self", "super()"), f"{path}:{node.lineno}"
+                is_own = ast.unparse(node.value) in ("self", "super()")
+                assert is_own or node.attr in OF_NAMED_TUPLES, f"{path}:{node.lineno}"
 
 
 def test_fsdp_users_need_only_torch():

@@ -317,7 +317,7 @@ PYTHON = (dict, str, types, types.FunctionType, types.CellType, inspect, inspect
 OURS = {
     *("_module", "between_nodes", "flat", "sharded", "stats", "trained", "wanted", "check", "set_up_optimizer"),
     *("before_step", "after_step", *dir(Patches), *dir(Stats())),
-    *("make_way_for", "lowrank_edit", "_method", "length"),
+    *("make_way_for", "lowrank_edit", "_method", "length", "is_collected", "shared_weights"),
 }
 OF_OLDER_DEEPSPEED = {"compression_scheduler", "_configure_compression_scheduler"}
 """tests/stacks/test_oldest_deepspeed.py runs these."""
@@ -329,7 +329,7 @@ def test_no_name_goes_unwatched(module):
     harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
-    harmless |= {"serialization", "safe_globals", "rank"}
+    harmless |= {"serialization", "safe_globals", "rank", "empty_like"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 
 

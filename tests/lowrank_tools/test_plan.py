@@ -214,9 +214,9 @@ def test_an_absurd_model_is_refused_by_the_name_of_its_size(tmp_path, capsys, ke
 def test_a_config_for_muon_stays_one_and_its_momentum_and_iteration_are_counted(plan, tmp_path):
     params = {"muon_lr": 0.02, "lr": "auto", "momentum": 0.9, "ns_method": "gram"}
     (theirs := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "Muon", "params": params}}))
-    flags = ["1b", "--link", "100Gbps", "--dtype", "bf16", "--set", "compression=50", "--micro-batch-size", "1"]
+    flags = ["1b", "--link", "100Gbps", "--dtype", "bf16", "--set", "rank=256", "--micro-batch-size", "1"]
     muon, adam = plan(*flags, "--config", theirs), plan(*flags, "--set", "rule=adam")
-    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params | {"compression": 50}}
+    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params | {"rank": 256}}
     assert muon["lowrank"]["memory"] - adam["lowrank"]["memory"] == pytest.approx(4 * 1.2e9 / 8, rel=0.1)
     assert muon["lowrank"]["step_seconds"] > 1.05 * adam["lowrank"]["step_seconds"]
 

@@ -4,7 +4,9 @@ import os
 import socket
 import time
 import warnings
+import zlib
 from contextlib import suppress
+from statistics import fmean
 
 import pytest
 import torch
@@ -47,7 +49,7 @@ def site(folder, settings, backend="ddp", seed=0, steps=None, resumes=False, dty
             if (folder / f"poison {settings['site']}").exists():
                 (folder / f"poison {settings['site']}").unlink()
                 optimizer.engine.shards[-1].weight().fill_(float("nan"))
-            losses.append(train_step(trainee, batch(hash((settings["site"], len(losses))) % 10**6, 8)))
+            losses.append(train_step(trainee, batch(zlib.crc32(f"{settings['site']} {len(losses)}".encode()), 8)))
             journal.write_step(optimizer)
             if optimizer.stats.steps % 10 == 0:
                 trainee.save(saved, {})
@@ -149,13 +151,15 @@ def test_a_half_that_loses_the_lighthouse_stops_and_the_other_goes_on(sites, tmp
 def test_the_newest_checkpoint_wins_over_an_older_one_and_over_fresh_weights(sites, tmp_path):
     for node, steps in ((0, 12), (1, 50)):
         start(sites, node, tmp_path, "ddp", 0, steps, site_timeout=1)
-    assert "site_timeout" in "".join(each["warnings"] for each in results(sites, (0, 1)))
+    older, newest = results(sites, (0, 1))
+    assert "site_timeout" in older["warnings"] + newest["warnings"]
+    between = fmean([*older["losses"][-3:], *newest["losses"][-3:]])
     journal = Journal(tmp_path / "journal")
     before = len(journal.rows("step"))
     jobs = {node: sites.launch(node) for node in (2, 0, 1)}
     for node, job in jobs.items():
         job.start(site, tmp_path, sites.settings(node), "ddp", 5 + node, 70, node < 2)
-    assert all(resumed["losses"][0] < 2 for resumed in results(sites, (0, 1, 2)))
+    assert max(fmean(resumed["losses"][:3]) for resumed in results(sites, (0, 1, 2))) < between
     assert min(row["step"] for row in journal.rows("step")[before:]) > 50 and journal.disagreements() == 0
 
 
