@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from lowrank_core.comm.codec import wire_bytes
 from lowrank_core.errors import LowRankError
@@ -131,11 +131,15 @@ def make_plan(
     budget, bits = _budget(settings, element_size), _wire_bits(settings, element_size)
     candidates, muon = select_matrices(parameters, settings), select_for_muon(parameters, settings)
 
+    @cache  # A large model has hundreds of matrices, of a few shapes.
+    def matrix_at(p: Parameter, is_muon: bool, bits_per_parameter: float) -> MatrixPlan:
+        growth = embedding_growth if p.embedding else GROWTH
+        return _plan_matrix(p, is_muon, settings, bits, p.numel * bits_per_parameter / 8, growth)
+
     def plan_at(bits_per_parameter: float) -> Plan:
         ranks = {}
         for p, is_forced in candidates.items():
-            growth = embedding_growth if p.embedding else GROWTH
-            matrix = _plan_matrix(p, p.name in muon, settings, bits, p.numel * bits_per_parameter / 8, growth)
+            matrix = matrix_at(Parameter("", p.shape, p.embedding), p.name in muon, bits_per_parameter)
             if matrix.average_bytes < wire_bytes(p.numel, max(bits, DENSE_BITS)) or is_forced or not guarded:
                 ranks[p.name] = matrix.rank
         return plan_with_ranks(parameters, settings, element_size, ranks, 4096 if as_version_1 else math.inf)
