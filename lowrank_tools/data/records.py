@@ -58,11 +58,14 @@ def from_csv(file: TextIO, path: Path, field: str) -> Iterator[Any]:
     names = headers[delimiter]
     _require_field(path, field, names)
     for number, row in enumerate(csv.reader(file, delimiter=delimiter, strict=True), 2):
-        if row and len(row) != len(names):
+        if not any(map(str.strip, row)):
+            yield None
+        elif len(row) == len(names):
+            yield row[names.index(field)] or None
+        else:
             raise LowRankError(
                 f"{path}, row {number}, has {len(row)} cells, and the header {len(names)}. Put text in quotes."
             )
-        yield row[names.index(field)] or None if row else None
 
 
 def from_json_lines(file: TextIO, path: Path, field: str) -> Iterator[Any]:

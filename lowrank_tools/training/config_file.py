@@ -1,10 +1,14 @@
 """Reads JSON configs as people save them: with comments or trailing commas, as DeepSpeed allows, in any Unicode."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
+
+_PLAIN_KEY = re.compile(r"[\w.$/#-]+")
+"""hjson takes curly quotes and no-break spaces for a part of the key."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -20,9 +24,9 @@ def read_config(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
         try:
-            config = json.loads(text, object_pairs_hook=unique)
+            config, is_strict = json.loads(text, object_pairs_hook=unique), True
         except json.JSONDecodeError:
-            config = hjson.loads(text, object_pairs_hook=unique)
+            config, is_strict = hjson.loads(text, object_pairs_hook=unique), False
     except OSError as error:
         raise LowRankError(f"The config {path} cannot be read ({error.strerror}). Name a JSON file.") from None
     except UnicodeDecodeError:
@@ -31,7 +35,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise LowRankError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Correct it.") from None
     if not isinstance(config, dict) or not config:
         raise LowRankError(f"The config {path} is empty, or not a JSON object. Start from a file in configs/.")
-    if odd := [key for key in config if not key.replace("-", "_").lstrip("$/#").isidentifier()]:
+    odd = [key for key in config if not _PLAIN_KEY.fullmatch(key)]
+    if odd and not is_strict:
         raise LowRankError(f'{path} has the key {odd[0]!r}. Use plain quotes (") and spaces.')
     return config
 

@@ -56,6 +56,7 @@ SAVED = {
     "file.feather": arrow(pa.ipc.new_file),
     "commas.csv": spreadsheet(","),
     "semicolons.csv": spreadsheet(";"),
+    "blank rows.csv": spreadsheet(",") + b"  \r\n\r\n",
     "plain.txt": TEXT.encode(),
     "windows.txt": b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode() + b"\r\n",
     "unicode.txt": TEXT.encode("utf-16"),

@@ -172,7 +172,8 @@ def test_offload_accumulation_and_long_sequences_cost_what_they_should(plan):
 
 
 def test_a_name_on_the_hub_needs_only_its_config(plan, tmp_path, capsys):
-    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1}))
+    published = LLAMA_70B | {"num_hidden_layers": 1, "transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}}}
+    (config := tmp_path / "config.json").write_text(json.dumps(published))
     with mock.patch("huggingface_hub.hf_hub_download", return_value=config) as download:
         assert plan("org/model", "--link", "100Gbps")["parameters"] == plan(config, "--link", "100Gbps")["parameters"]
         download.assert_called_once_with("org/model", "config.json")
