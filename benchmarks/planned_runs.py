@@ -39,6 +39,11 @@ class Case:
     accumulation: int = 1
     round_trip_ms: float = 0
 
+    @property
+    def planned_as(self) -> str:
+        """FSDP2 on a mesh of replicas alone shards nothing."""
+        return "ddp" if self.backend == "fsdp2" and self.ranks == 1 else self.backend
+
 
 LOCAL = {"local_steps": 6, "compression": 200}
 CASES = {
@@ -89,17 +94,18 @@ def _row(case: Case, shape: ModelShape) -> dict[str, str]:
         cluster.run(job.steps, "ours", WARM_STEPS)
         before = _mean_seconds(cluster.run(job.steps, "limit", LIMIT_STEPS))
         unit = _workload(case, shape, 1, 1)
-        network.limit(link := unit.lowrank(case.backend, settings).sent / (case.load * before))
+        network.limit(link := unit.lowrank(case.planned_as, settings).sent / (case.load * before))
         sent_before, steps = network.sent(), cluster.run(job.steps, "ours", STEPS)
         compute = fmean([before, _mean_seconds(cluster.run(job.steps, "limit", LIMIT_STEPS))])
         sent = network.sent() - sent_before  # The last syncs have travelled during the limit's steps.
-    planned = _workload(case, shape, link, unit.pass_seconds / compute).lowrank(case.backend, settings)
+    planned = _workload(case, shape, link, unit.pass_seconds / compute).lowrank(case.planned_as, settings)
     seconds = _mean_seconds([each[settings.get("local_steps", 0) // 2 :] for each in steps])
     return {
         "Layout": f"{case.backend}, {case.machines} × {case.ranks}",
         "Link": units.rate(link),
         "Bytes a step": units.size(sent / STEPS),
-        "Planned bytes": f"{planned.sent * STEPS / sent - 1:+.1%}",
+        "Planned payload": f"{planned.sent * STEPS / sent - 1:+.1%}",
+        "With headers": f"{planned.sent_with_headers * STEPS / sent - 1:+.1%}",
         "Step time": units.duration(seconds),
         "Planned time": f"{planned.seconds / seconds - 1:+.0%}",
     }

@@ -182,6 +182,7 @@ def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -
     gigabytes = args.steps * estimate.sent_by_all / 1e9
     return {
         "bytes_a_step": round(estimate.sent),
+        "bytes_with_headers": round(estimate.sent_with_headers),
         "peak_bytes": round(estimate.peak_sent),
         "memory": round(estimate.memory),
         "host_memory": round(estimate.host_memory),

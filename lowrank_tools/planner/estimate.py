@@ -28,6 +28,8 @@ SHARED_BYTES = 6
 """With local steps, of a parameter's shared weight and outer momentum."""
 OFFLOAD_TRIPS = 1.2
 """How often, in a step, an offloaded byte goes to the device and back. Sketches read the residual again."""
+PAYLOAD_SHARE = 1448 / 1514
+"""An Ethernet frame of 1,514 bytes carries 1,448 of TCP's payload."""
 LOG_BYTES = 12
 """For each parameter, that a site's rank 0 may hold of the log and of a state that it gives."""
 
@@ -139,8 +141,7 @@ class Hardware:
 
     @property
     def goodput(self) -> float:
-        """An Ethernet frame of 1,514 bytes carries 1,448 of TCP's payload."""
-        return self.link * 1448 / 1514
+        return self.link * PAYLOAD_SHARE
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,10 @@ class Estimate:
     offload_seconds: float
     waiting_seconds: float
     """For other nodes."""
+
+    @property
+    def sent_with_headers(self) -> float:
+        return self.sent / PAYLOAD_SHARE
 
     @property
     def seconds(self) -> float:

@@ -37,6 +37,7 @@ def table(result: dict[str, Any], steps: int) -> list[str]:
     rows: list[tuple[str, str, Callable[[float], str]]] = [
         ("bytes a step, from a node", "bytes_a_step", units.size),
         ("in the largest step", "peak_bytes", units.size),
+        ("bytes a step, with headers", "bytes_with_headers", units.size),
         ("memory a device", "memory", units.size),
         ("host memory a node", "host_memory", units.size),
         ("step time", "step_seconds", units.duration),

@@ -227,3 +227,4 @@ def test_local_steps_wait_only_for_a_link_that_cannot_carry_a_sync_a_step(plan):
     fast, slow = (plan(*flags, "--link", link)["lowrank"] for link in ("1Gbps", "100Mbps"))
     assert fast["waiting_seconds"] == 0 and fast["bytes_a_step"] == pytest.approx(6.74e9 * 2 / 250, rel=0.02)
     assert slow["step_seconds"] == pytest.approx(slow["bytes_a_step"] / 1.1955e7, rel=1e-3)
+    assert slow["step_seconds"] == pytest.approx(8 * slow["bytes_with_headers"] / 100e6)
