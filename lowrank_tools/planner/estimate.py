@@ -24,6 +24,8 @@ ADAMW_PASSES = 7
 BACKWARD = 2 / 3
 """Its share of a pass."""
 DENSE_OVERLAP = 0.5
+DENSE_BUCKET_BYTES = 25 << 20
+"""DDP's default. The last bucket leaves only when backward is over."""
 SHARED_BYTES = 6
 """With local steps, of a parameter's shared weight and outer momentum."""
 OFFLOAD_TRIPS = 1.2
@@ -250,7 +252,8 @@ class Workload:
         shards = hardware.devices if across_nodes else min(hardware.machines)
         sent = numel * self.element_size * sent_per_byte(machines) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + (8 * numel + self._masters) / shards
-        hidden = overlap * self.pass_seconds / (1 if across_nodes else self.accumulation)
+        leaves_early = max(0, 1 - DENSE_BUCKET_BYTES / (numel * self.element_size))
+        hidden = overlap * leaves_early * self.pass_seconds / (1 if across_nodes else self.accumulation)
         return Estimate(
             sent=sent,
             peak_sent=sent,
