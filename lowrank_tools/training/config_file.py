@@ -8,7 +8,6 @@ from typing import Any
 from lowrank_core import LowRankError
 
 _PLAIN_KEY = re.compile(r"[\w.$/#-]+")
-"""hjson takes curly quotes and no-break spaces for a part of the key."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -24,9 +23,10 @@ def read_config(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
         try:
-            config, is_strict = json.loads(text, object_pairs_hook=unique), True
+            config = json.loads(text, object_pairs_hook=unique)
         except json.JSONDecodeError:
-            config, is_strict = hjson.loads(text, object_pairs_hook=unique), False
+            config = hjson.loads(text, object_pairs_hook=unique)
+            _refuse_odd_keys(config, path)
     except OSError as error:
         raise LowRankError(f"The config {path} cannot be read ({error.strerror}). Name a JSON file.") from None
     except UnicodeDecodeError:
@@ -35,10 +35,13 @@ def read_config(path: Path) -> dict[str, Any]:
         raise LowRankError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Correct it.") from None
     if not isinstance(config, dict) or not config:
         raise LowRankError(f"The config {path} is empty, or not a JSON object. Start from a file in configs/.")
-    odd = [key for key in config if not _PLAIN_KEY.fullmatch(key)]
-    if odd and not is_strict:
-        raise LowRankError(f'{path} has the key {odd[0]!r}. Use plain quotes (") and spaces.')
     return config
+
+
+def _refuse_odd_keys(config: Any, path: Path) -> None:
+    """hjson takes curly quotes and no-break spaces for a part of the key."""
+    if isinstance(config, dict) and (odd := [key for key in config if not _PLAIN_KEY.fullmatch(key)]):
+        raise LowRankError(f'{path} has the key {odd[0]!r}. Use plain quotes (") and spaces.')
 
 
 def without_auto(config: dict[str, Any]) -> dict[str, Any]:
