@@ -16,6 +16,7 @@ from lowrank_core.engine.workspace import Workspace
 from lowrank_core.patches import Patches
 
 from .harness.counting import MATMULS
+from .harness.panel import bf16
 from .harness.panel.ours import Ours
 from .harness.panel.studies import WIDTHS, over_seeds
 from .harness.panel.training import train
@@ -65,7 +66,7 @@ def main() -> None:
     data, losses = parser.parse_args().data, {}
     torch.set_num_threads(1)
     for label, dtype in (("fp32", None), ("TF32", torch.float32), ("TF32, and bf16 for gradients", torch.bfloat16)):
-        with Patches() if dtype is None else tensor_cores(dtype):
+        with bf16.widened_matmuls(not bf16.has_instructions()), Patches() if dtype is None else tensor_cores(dtype):
             losses[label] = [train(run, Ours, run.workload.corpus(data, run.seed))["loss"] for run in over_seeds(RUN)]
         print(label, losses[label], flush=True)
     rows = [

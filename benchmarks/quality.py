@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness.panel import for_the_planner, local_report, report
+from benchmarks.harness.panel import bf16, for_the_planner, local_report, report
 from benchmarks.harness.panel.results import open_results
 from benchmarks.harness.tables import RESULTS
 
@@ -23,8 +23,9 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     results = open_results(args.data, args.results)
-    for part in args.only:
-        PARTS[part](results)
+    with bf16.widened_matmuls(not bf16.has_instructions()):
+        for part in args.only:
+            PARTS[part](results)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.harness.ledger import Ledger, digest
-from benchmarks.harness.panel import local_report, studies
+from benchmarks.harness.panel import bf16, local_report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
@@ -87,3 +88,21 @@ def test_gaps_are_paired_by_seed_and_turned_into_tokens_by_a_power_law(tmp_path)
     results = Ledger(tmp_path / "runs.jsonl", power_law, lambda run: "")
     found = compare(results, replace(ADAMW, contestant="lowrank"), ADAMW, studies.SEEDS)
     assert str(found) == "+2.26% ± 0.00" and extra_tokens(results, ADAMW, found.gap) == pytest.approx(0.25)
+
+
+def test_widened_matmuls_round_as_the_stock_ones_do_and_leave_no_trace(monkeypatch):
+    torch.manual_seed(0)
+    left, right, bias = torch.randn(48, 96).bfloat16(), torch.randn(96, 40).bfloat16(), torch.randn(40).bfloat16()
+
+    def products():
+        batched, into = torch.bmm(left[None], right[None])[0], torch.mm(left, right, out=left.new_empty(48, 40))
+        return torch.stack([left @ right, batched, into, torch.addmm(bias, left, right, beta=2, alpha=0.5)])
+
+    stock, in_fp32, calls = products(), bf16._in_fp32, []
+    monkeypatch.setattr(bf16, "_in_fp32", lambda *args, **options: calls.append(args) or in_fp32(*args, **options))
+    with bf16.widened_matmuls():
+        widened = products()
+        left.float() @ right.float()
+    assert torch.equal(products(), stock) and len(calls) == 4
+    torch.testing.assert_close(widened, stock)
+    assert (widened == stock).float().mean() > 0.99
