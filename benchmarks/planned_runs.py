@@ -24,7 +24,9 @@ from .planned_time import MEMORY_SPEED
 MODEL = Preset(width=256, intermediate=704, heads=4, layers=5, vocabulary=2048, sequence_length=256)
 SEQUENCES = 4
 """Of a rank in a step."""
-WARM_STEPS, STEPS, LIMIT_STEPS = 6, 12, 4
+WARM_STEPS, STEPS = 6, 12
+LIMIT_STEPS = 8
+"""They outlast the syncs that are still on their way: three, each of twice the compute."""
 HEAP = 1 << 30
 
 
