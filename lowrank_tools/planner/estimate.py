@@ -30,8 +30,8 @@ SHARED_BYTES = 6
 """With local steps, of a parameter's shared weight and outer momentum."""
 OFFLOAD_TRIPS = 1.2
 """How often, in a step, an offloaded byte goes to the device and back. Sketches read the residual again."""
-PAYLOAD_SHARE = 1448 / 1514
-"""An Ethernet frame of 1,514 bytes carries 1,448 of TCP's payload."""
+PAYLOAD_SHARE = 1448 / (1514 + 66 / 2)
+"""A frame of 1,514 bytes carries 1,448 of TCP's payload. A node gets as many, and acknowledges two with 66 bytes."""
 LOG_BYTES = 12
 """For each parameter, that a site's rank 0 may hold of the log and of a state that it gives."""
 

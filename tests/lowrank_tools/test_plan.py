@@ -58,11 +58,11 @@ def test_planned_times_are_within_a_quarter_of_the_stored_measurements():
 def test_what_hides_behind_compute(plan):
     flags = ["7b", "--link", "10Gbps", "--round-trip", "0ms", "--micro-batch-size", 8, "--set", "preset=default"]
     hiding, blocking, relayed = plan(*flags), plan(*flags, "--dense-overlap", 0), plan(*flags, "--nodes", 3)
-    assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.1955e9, rel=1e-4)
+    assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.17e9, rel=1e-4)
     assert hiding["dense"]["waiting_seconds"] < blocking["dense"]["waiting_seconds"] - 0.5
     for result in (hiding, relayed):  # Three parcels of four are hidden, with all their hops.
         ours = result["lowrank"]
-        assert ours["waiting_seconds"] == pytest.approx(1 / 4 * ours["bytes_a_step"] / 1.1955e9, rel=0.15)
+        assert ours["waiting_seconds"] == pytest.approx(1 / 4 * ours["bytes_a_step"] / 1.17e9, rel=0.15)
     with pytest.raises(SystemExit):
         plan(*flags, "--dense-overlap", 50)
 
@@ -226,5 +226,5 @@ def test_local_steps_wait_only_for_a_link_that_cannot_carry_a_sync_a_step(plan):
     flags = ["7b", "--round-trip", "100ms", "--set", "local_steps=10", "--set", "compression=250"]
     fast, slow = (plan(*flags, "--link", link)["lowrank"] for link in ("1Gbps", "100Mbps"))
     assert fast["waiting_seconds"] == 0 and fast["bytes_a_step"] == pytest.approx(6.74e9 * 2 / 250, rel=0.02)
-    assert slow["step_seconds"] == pytest.approx(slow["bytes_a_step"] / 1.1955e7, rel=1e-3)
+    assert slow["step_seconds"] == pytest.approx(slow["bytes_a_step"] / 1.17e7, rel=1e-3)
     assert slow["step_seconds"] == pytest.approx(8 * slow["bytes_with_headers"] / 100e6)
