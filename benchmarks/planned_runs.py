@@ -26,7 +26,6 @@ SEQUENCES = 4
 """Of a rank in a step."""
 WARM_STEPS, STEPS = 6, 12
 LIMIT_STEPS = 8
-"""They outlast the syncs that are still on their way: three, each of twice the compute."""
 HEAP = 1 << 30
 
 
@@ -93,13 +92,14 @@ def _row(case: Case, shape: ModelShape) -> dict[str, str]:
         cluster.run(job.start, "limit", NoCommunication, limit, MODEL, sequences)
         cluster.run(job.start, "ours", job.Job, setup, MODEL, sequences)
         cluster.run(job.steps, "limit", 2)
-        cluster.run(job.steps, "ours", WARM_STEPS)
+        cluster.run(job.whole_steps, "ours", WARM_STEPS)
         before = _mean_seconds(cluster.run(job.steps, "limit", LIMIT_STEPS))
         unit = _workload(case, shape, 1, 1)
         network.limit(link := unit.lowrank(case.planned_as, settings).sent / (case.load * before))
         sent_before, steps = network.sent(), cluster.run(job.steps, "ours", STEPS)
         compute = fmean([before, _mean_seconds(cluster.run(job.steps, "limit", LIMIT_STEPS))])
-        sent = network.sent() - sent_before  # The last syncs have travelled during the limit's steps.
+        cluster.run(job.finish_sending, "ours")
+        sent = network.sent() - sent_before
     planned = _workload(case, shape, link, unit.pass_seconds / compute).lowrank(case.planned_as, settings)
     seconds = _mean_seconds([each[settings.get("local_steps", 0) // 2 :] for each in steps])
     return {

@@ -27,9 +27,9 @@ class Traffic:
 def measure(cluster: Cluster, setup: Setup, model: str, steps: int) -> Traffic:
     """After two steps, which set frameworks up. Bytes do not depend on the batch, so it is tiny."""
     cluster.run(job.start, "traffic", job.Job, setup, replace(PRESETS[model], sequence_length=8), 1)
-    cluster.run(job.steps, "traffic", 2)
+    cluster.run(job.whole_steps, "traffic", 2)
     before = cluster.run(job.own_bytes, "traffic")[0]
-    kernel, _ = cluster.count(job.steps, "traffic", steps)
+    kernel, _ = cluster.count(job.whole_steps, "traffic", steps)
     own = {kind: size - before[kind] for kind, size in cluster.run(job.own_bytes, "traffic")[0].items()}
     cluster.run(job.stop, "traffic")
     return Traffic(kernel / steps, sum(own.values()) / steps, own.get("gathers", 0) / steps)

@@ -57,6 +57,18 @@ def steps(name: str, count: int) -> list[Step]:
     return [_jobs[name].step() for _ in range(count)]
 
 
+def finish_sending(name: str) -> None:
+    """Syncs of local steps travel on after their step. Wait for them before the kernel's counters are read."""
+    trainee = _jobs[name].trainee
+    if not trainee.setup.dense:
+        trainee.optimizer.engine.link.wait()
+
+
+def whole_steps(name: str, count: int) -> None:
+    steps(name, count)
+    finish_sending(name)
+
+
 def side_by_side(name: str, base: str, count: int) -> list[float]:
     """For each step, the processor time of a job over that of a job that does not communicate.
 

@@ -51,3 +51,14 @@ def test_local_steps_keep_their_budget(machines, backend):
     sent, share = over_budget(machines(2, 2), backend, "10m", 10)
     assert share == pytest.approx(1, abs=0.1)
     assert sent_bytes(describe_model("10m"), LOCAL, 4, 2, 2, backend).total == pytest.approx(sent, rel=0.05)
+
+
+@pytest.mark.slow
+def test_syncs_that_outlast_their_step_are_counted(machines):
+    cluster = machines(2, 1)
+    cluster.network.limit(100_000)
+    try:
+        measured = measure(cluster, Setup("ddp", LOCAL | {"compression": 50}), MODEL, 1)
+    finally:
+        cluster.network.limit(None)
+    assert measured.own < measured.kernel < 1.5 * measured.own
