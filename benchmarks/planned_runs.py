@@ -69,6 +69,7 @@ def _workload(case: Case, shape: ModelShape, link: float, flops: float) -> Workl
         flops=flops,
         tensor_flops=flops,
         plain_flops=flops,
+        fp64_flops=flops,
         memory_speed=MEMORY_SPEED,
         memory=math.inf,
         node_link=math.inf,

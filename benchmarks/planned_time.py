@@ -20,7 +20,7 @@ MEMORY_SPEED = 10e9
 
 def error(shaped: dict[str, Any], link: dict[str, Any], name: str) -> float:
     def workload(flops: float) -> Workload:
-        hardware = Hardware(2, 1, link["rate"], 0, flops, flops, flops, MEMORY_SPEED, math.inf, math.inf, 0)
+        hardware = Hardware(2, 1, link["rate"], 0, flops, flops, flops, flops, MEMORY_SPEED, math.inf, math.inf, 0)
         return Workload(describe_model(shaped["model"]), shaped["tokens"], 4, hardware)
 
     work = workload(workload(1).pass_seconds / fmean(compute(link, name)))

@@ -1,6 +1,7 @@
 """lowrank for DeepSpeed. Import this, and name "LowRankAdam" or "LowRankMuon" as the optimizer's type in the config."""
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.groups import keep_launch_order
 
 from . import _deepspeed
 from .engine import LowRankEngine
@@ -8,4 +9,5 @@ from .optimizer import LowRankAdam
 
 __all__ = ["LowRankAdam", "LowRankError"]
 
+keep_launch_order()
 _deepspeed.install(LowRankEngine)

@@ -16,7 +16,7 @@ from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScal
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import zero_to_fp32
+from deepspeed.utils import groups, zero_to_fp32
 from deepspeed.utils.tensor_fragment import fragment_address
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
@@ -38,10 +38,24 @@ def install(engine_class: Any) -> None:
         if engine_class.wanted(config, given.get("optimizer")):
             is_plain, self.__class__ = type(self) is DeepSpeedEngine, engine_class
             check_release("deepspeed", deepspeed.__version__)
-            engine_class.check(config, given.get("optimizer"), given.get("mpu"), is_plain)
+            _set_device(given["args"])
+            engine_class.check(config, given.get("optimizer"), given.get("mpu"), given.get("mesh_device"), is_plain)
         if given.get("optimizer") is not None or config.get("optimizer"):
             engine_class.make_way_for(config, given["model"])
         stock(self, *args, **kwargs)
+
+
+def _set_device(args: Any) -> None:
+    """Do now what the engine's `_set_distributed_vars` does only after lowrank's first collective."""
+    local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "-1")
+    if (index := getattr(args, "device_rank", int(local_rank))) >= 0:
+        get_accelerator().set_device(index)
+
+
+def has_sequence_parallelism(mesh: Any) -> bool:
+    """`mesh` is the engine's own, from `mesh_param`. An earlier engine may have left one for the whole process."""
+    mesh = groups.mesh_device if mesh is None else mesh
+    return mesh is not None and "sequence_parallel" in mesh.mesh_dim_names and mesh["sequence_parallel"].size() > 1
 
 
 def avoid_compiling() -> None:

@@ -30,7 +30,8 @@ def _not_replaceable(kind: str) -> LowRankError:
     )
 
 
-_engines: "weakref.WeakSet[LowRankEngine]" = weakref.WeakSet()
+_engines: "weakref.WeakKeyDictionary[LowRankEngine, None]" = weakref.WeakKeyDictionary()
+"""In the order in which they were made, so that all ranks go through them alike."""
 
 
 class LowRankEngine(_deepspeed.EngineSeams):
@@ -63,7 +64,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
             _deepspeed.partition_over(model, dist.group.WORLD, config)
 
     @staticmethod
-    def check(config: dict[str, Any], optimizer: Any, mpu: Any, plain_engine: bool) -> None:
+    def check(config: dict[str, Any], optimizer: Any, mpu: Any, mesh: Any, plain_engine: bool) -> None:
         with on_every_rank():
             refuse_unsupported(config)
             if optimizer is not None and lookup(config, "optimizer.type"):
@@ -76,6 +77,11 @@ class LowRankEngine(_deepspeed.EngineSeams):
                 raise LowRankError(
                     f"{NAME} is data-parallel only, so it cannot work with an mpu or a PipelineModule. Use ZeRO stage "
                     "3 for a model that is too large."
+                )
+            if _deepspeed.has_sequence_parallelism(mesh):
+                raise LowRankError(
+                    f"{NAME} is data-parallel only, so it cannot work with Ulysses' sequence parallelism. Remove "
+                    "mesh_param, or give it a sequence-parallel size of 1."
                 )
 
     def set_up_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
@@ -94,7 +100,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
             optimizer.parameter_offload = self.coordinator
         optimizer.follow(self.make_loss_scaler(), self.zero_optimization_partition_gradients())
         self.weights_were_written()
-        _engines.add(self)
+        _engines[self] = None
         return optimizer
 
     def _lay_out(self, optimizer: LowRankAdam, trained: Collection[Tensor]) -> Layout:
@@ -208,7 +214,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
     reload_states = offload_states
 
     def let_go(self) -> None:
-        _engines.discard(self)
+        _engines.pop(self, None)
         if optimizer := self.__dict__.get("optimizer"):
             if self.is_collected:  # Other ranks collect theirs at other times.
                 optimizer.let_go()

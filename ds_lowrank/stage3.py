@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowrank_core.comm.agreement import require_agreement
-from lowrank_core.comm.collectives import Group, world, world_rank, world_size
+from lowrank_core.comm.collectives import Group, world_rank, world_size
 from lowrank_core.comm.groups import group_of_one, shared_group
-from lowrank_core.comm.replicas import reconcile
 from lowrank_core.comm.topology import Topology, consecutive_nodes, spanning_warning
 from lowrank_core.layout.builder import build_layout, persistent_buffers, whole_gradients
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.links.repair import reconcile_buffers
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.settings import Settings
 from lowrank_core.spans import Span, even_share
@@ -45,7 +45,7 @@ def stage3_layout(
     infos = {param: describe(names, _deepspeed.full_shape(param)) for names, param in distinct_parameters(model)}
     require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
     _deepspeed.partition_over(model, partition_group(topology, settings), config)
-    reconcile(list(persistent_buffers(model).values()), world())
+    reconcile_buffers(list(persistent_buffers(model).values()), topology, device)
 
     shards = []
     for param, info in infos.items():

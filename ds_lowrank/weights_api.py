@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from lowrank_core import LowRankError, watch
-from lowrank_core.comm.groups import shared_group
-from lowrank_core.comm.replicas import reconcile
-from lowrank_core.comm.topology import consecutive_nodes
+from lowrank_core.comm.groups import shared_peers
+from lowrank_core.comm.topology import Topology, consecutive_nodes
+from lowrank_core.links.repair import reconcile
 from lowrank_core.patches import LIBRARY_PATCHES
 
 from . import _deepspeed
@@ -32,9 +32,10 @@ def _send_to_other_nodes(params: list[Tensor], modifier_rank: int) -> None:
     """Only weights whose checksums differ cross the link."""
     if in_nodes := list(filter(is_partitioned_in_nodes, params)):
         node_size = _deepspeed.partition_group_of(in_nodes[0]).size()
-        counterparts = shared_group(list(zip(*consecutive_nodes(node_size))))
+        topology = Topology(None, *shared_peers(consecutive_nodes(node_size)))
         partitions = [_deepspeed.partition(param)[: _deepspeed.held_length(param)] for param in in_nodes]
-        reconcile(partitions, counterparts, source=modifier_rank // node_size)
+        purpose = "an edit under GatheredParameters"
+        reconcile(partitions, topology, partitions[0].device, purpose, source=modifier_rank // node_size)
 
 
 def _fragments_of(param: Tensor) -> "_NoFragments":

@@ -36,7 +36,7 @@ def hybrid_layout(
     # A group's gradients come together, and the root's last, although it usually holds the head.
     group_of = {param: group for group in groups for param in _torch.fsdp2_parameters(group)}
     params = sorted(infos, key=lambda param: groups.index(group_of[param]) if param in group_of else 0)
-    by_rank = gather_json_in(topology.fast, [_torch.tile_of(param) for param in params])
+    by_rank = gather_json_in(topology.neighbours, [_torch.tile_of(param) for param in params])
     tilings = {
         param: Tiling(param.shape, [tuple(Span(*span) for span in tile) for tile in tiles], topology.local_rank)
         for param, *tiles in zip(params, *by_rank)

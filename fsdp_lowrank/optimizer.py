@@ -12,15 +12,14 @@ from torch.distributed.tensor import DTensor
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
-from lowrank_core.comm.collectives import send_from
 from lowrank_core.comm.topology import from_node_size
-from lowrank_core.devices import has_streams, upload
+from lowrank_core.devices import has_streams, make_current, upload
 from lowrank_core.engine.engine import is_finite
 from lowrank_core.layout.shard import Layout
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
 
-from . import ddp, distributed_checkpoint, gradient_tools
+from . import _torch, ddp, distributed_checkpoint, gradient_tools
 from .fsdp1 import FlatModel
 from .fsdp2 import fsdp2_layout, reshard
 
@@ -120,9 +119,14 @@ class WrappedOptimizer(LowRankOptimizer):
 
 
 def use_device_of(model: nn.Module) -> None:
-    """Before the first collective."""
-    if device := next((param.device for param in model.parameters() if has_streams(param.device)), None):
-        send_from(device)
+    """Make the model's device the current one, which a script need not have done. Call it before any collective.
+
+    FSDP knows the device also when it keeps the weights in host memory.
+    """
+    devices = [_torch.fsdp2_device_and_dtype(group)[0] for group in _torch.fsdp2_groups(model)]
+    devices += [unit.device for unit in _torch.fsdp1_units(model)]
+    devices += [param.device for param in model.parameters()]
+    make_current(next(filter(has_streams, devices), torch.device("cpu")))
 
 
 def is_deepspeed_engine(model: nn.Module) -> bool:

@@ -52,12 +52,14 @@ def enable(**settings: Any) -> ExitStack:
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
 
-        models = weakref.WeakSet[nn.Module]()
+        # In the order of their coming, which is the same on every rank.
+        models = weakref.WeakKeyDictionary[nn.Module, None]()
 
         @patches.around(Accelerator, "prepare")
         def prepare(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             result = stock(accelerator, *args, **kwargs)
-            models.update(each for each in (result if len(args) > 1 else [result]) if isinstance(each, nn.Module))
+            prepared = result if len(args) > 1 else [result]
+            models.update({each: None for each in prepared if isinstance(each, nn.Module)})
             for model in models:
                 takeover.offer(model, _huggingface.prepared_optimizers(accelerator))
             _huggingface.rebind_steps(accelerator)

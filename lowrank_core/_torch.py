@@ -10,9 +10,21 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 
-def timeout_of_default_group(device: torch.device) -> timedelta:
+def timeout_of_default_group() -> timedelta:
     assert dist.group.WORLD is not None
-    return dist.group.WORLD._get_backend(device).options._timeout
+    return dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0]).options._timeout
+
+
+def new_gloo_backend(store: dist.Store, rank: int, ranks: int, interface: Any, timeout: timedelta) -> Any:
+    """Connect a Gloo group of which torch knows nothing.
+
+    `new_group` cannot be told an address, and splits the default group's NCCL communicator on the ranks that it leaves
+    out. The group is only for sends and receives, which need none of its threads.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [interface], timeout, 1
+    return gloo(store, rank, ranks, options)
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -1,12 +1,12 @@
 """What lowrank says by itself: that it is on, and that a library is of a release that it was not made for."""
 
 import re
-import sys
 import warnings
 
 from .comm.collectives import world_rank
 from .engine.engine import Engine
 from .errors import LowRankError
+from .log import logger
 
 SUPPORTED = {"torch": ("2.11", "2.15"), "deepspeed": ("0.18.4", "0.21")}
 """The oldest release that works, and the first that is not known to. setup.cfg has the same."""
@@ -46,7 +46,7 @@ def announce(engine: Engine) -> None:
         line += ", once there is a second node"
     elif not layout.replicated:
         line += ", and all gathers of weights"
-    print(f"{line}.", file=sys.stderr, flush=True)
+    logger.info("%s.", line)
     if not engine.matrices and not local_steps:
         warnings.warn(
             "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "

@@ -146,6 +146,7 @@ class Binding:
     def _build(self, trained: Collection[Tensor], places: Places, kept: Mapping[Tensor, Kept], steps: int) -> Engine:
         """A parameter with no place gets the rank that it would have had from the start, and has missed all `steps`."""
         layout, group_of = self._lay_out(set(trained)), self._group_of
+        layout.topology.set_timeout(self._settings.link_timeout)
         with ExitStack() as on_failure:
             on_failure.push(layout.patches)
             with on_every_rank():

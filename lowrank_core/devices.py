@@ -34,6 +34,18 @@ def stream_api(device: torch.device) -> Any:
     return torch.get_device_module(device) if has_streams(device) else torch.cpu
 
 
+def make_current(device: torch.device) -> None:
+    """Every thread begins on device 0, and would put its streams, its pinned memory and a whole context there."""
+    stream_api(device).set_device(device)
+
+
+def record_event(stream: Any, device: torch.device) -> Any:
+    """Return an event that follows all work on the stream so far. A thread that waits for it sleeps."""
+    if has_streams(device):
+        return stream.record_event(stream_api(device).Event(blocking=True))
+    return stream.record_event() or torch.cpu.Event()
+
+
 def used_on_this_stream(tensor: Tensor) -> Tensor:
     """Keeps the allocator from handing out the tensor's memory again while the current stream may still read it."""
     if has_streams(tensor.device):
@@ -43,7 +55,23 @@ def used_on_this_stream(tensor: Tensor) -> Tensor:
 
 def upload(values: float | Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Numbers as a tensor on the device. `torch.tensor(..., device=device)` would wait for all queued kernels."""
-    return torch.tensor(values, dtype=dtype, pin_memory=has_streams(device)).to(device, non_blocking=True)
+    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=has_streams(device))
+    return on_host.to(device, non_blocking=True)
+
+
+def host_buffer(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Return host memory that `device` can read and write by itself. torch keeps pinned memory for reuse."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=has_streams(device))
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Return the tensor in host memory. It waits for the current stream, so it is for threads in the background."""
+    device = tensor.device
+    if device.type == "cpu":
+        return tensor
+    on_host = host_buffer(tensor.shape, device, tensor.dtype).copy_(tensor, non_blocking=True)
+    record_event(stream_api(device).current_stream(device), device).synchronize()
+    return on_host
 
 
 @contextmanager

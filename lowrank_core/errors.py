@@ -24,20 +24,25 @@ def is_lost_peer(error: BaseException) -> bool:
     return any(sign in str(error).lower() for sign in _SIGNS_OF_A_LOST_PEER)
 
 
+def explain_failure(error: RuntimeError, rank: int, peer: str, purpose: str) -> CommunicationError:
+    """Turn what Gloo or NCCL has raised into an error that says who was being waited for, and for what."""
+    if not is_lost_peer(error):
+        return CommunicationError(f"A collective failed on rank {rank}, in {purpose}. The cause: {error}")
+    return LostPeer(
+        f"Rank {rank} lost a peer: {peer} has died or given up, in {purpose}. Restart from the last checkpoint. The "
+        f"cause: {error}"
+    )
+
+
 @contextmanager
 def explaining_failures(rank: int) -> Iterator[None]:
-    """For a block that holds nothing but a collective."""
+    """For a block that holds nothing but a collective among the devices of a node."""
     try:
         yield
     except (torch.OutOfMemoryError, CommunicationError):
         raise
     except RuntimeError as error:
-        if not is_lost_peer(error):
-            raise CommunicationError(f"A collective failed on rank {rank}. The cause: {error}") from error
-        raise LostPeer(
-            f"Rank {rank} lost a peer: another worker died, or did not reach this step within the process group's "
-            f"timeout. Restart from the last checkpoint. The cause: {error}"
-        ) from error
+        raise explain_failure(error, rank, "another rank of its node", "work inside the node") from error
 
 
 @contextmanager
@@ -47,9 +52,8 @@ def explaining_first_contact(rank: int) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise CommunicationError(
-            f"Rank {rank} could not connect to the other ranks. Allow all TCP between the nodes, and name the "
-            "interface that reaches them in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. The cause: "
-            f"{error.__cause__ or error}"
+            f"Rank {rank} could not connect to the other ranks. Allow all TCP between the nodes. If the route to the "
+            f"master is not the way to all of them, name the interface in GLOO_SOCKET_IFNAME. The cause: {error}"
         ) from error

@@ -14,6 +14,7 @@ from .comm.collectives import world_rank, world_size
 from .engine.engine import Engine
 from .layout.shard import Layout
 from .layout.tokens import TokenCount
+from .log import logger
 from .stats import Pace
 
 TOTALS = ("seconds", "tokens", "waiting_seconds")
@@ -44,9 +45,11 @@ class Meter:
         tokens = self._tokens.take() * world_size() // engine.layout.tensor_parallel
         stats.last_step = pace = Pace(now - self._began, tokens, engine.link.waits.take())
         self._began, self._is_in_step = now, False
+        step = stats.steps + stats.skipped_steps
+        figures = world_rank(), step, pace.seconds, pace.waiting_seconds, stats.grad_norm
+        logger.debug("Rank %d took step %d in %.3f s, and waited %.3f s for other nodes. The norm was %.4g.", *figures)
         if self._file is None:
             return
-        step = stats.steps + stats.skipped_steps
         if self._step != step - 1:
             self._start(engine, step - 1)
         self._step = step

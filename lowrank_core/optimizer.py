@@ -173,7 +173,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def let_go(self) -> None:
         """With no collective."""
         if self._binding is not None and self in watch.ATTACHED:
-            watch.ATTACHED.remove(self)
+            del watch.ATTACHED[self]
             self._binding.close()
             self._let_go_of_libraries()
 
@@ -192,7 +192,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def _take_hold(self) -> None:
         if self not in watch.ATTACHED:
-            watch.ATTACHED.add(self)
+            watch.ATTACHED[self] = None
             self._let_go_of_libraries = LIBRARY_PATCHES.hold(self)
             self._patch_libraries()
 

@@ -94,6 +94,8 @@ class Settings:
 
     node_size: int | None = None
     """Ranks that share a fast link."""
+    link_timeout: float | None = None
+    """Seconds for which another node may be silent. Left out, it is the process group's timeout."""
     offload: bool = False
     """Keep the residual and the master weights in host memory."""
     check_every: int = 500
@@ -142,7 +144,7 @@ _PATTERNS = (
 )
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
-    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr", "site_timeout"], _POSITIVE),
+    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr", "site_timeout", "link_timeout"], _POSITIVE),
     **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay", "site_tokens"], _whole(1)),
     **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
     **dict.fromkeys(["check_every", "seed"], _whole(0)),

@@ -39,7 +39,7 @@ class Stats:
     captured: dict[str, float] = field(default_factory=dict)
     """For each matrix, an estimate of the share of its gradient that a basis catches."""
     rejected_syncs: int = 0
-    """With local steps, those that were left out because a node's delta was wild or not finite."""
+    """With local steps, those that were left out because a node's delta was an outlier."""
     sites: int = 1
     """That took part in the last sync."""
     run_steps: int = 0

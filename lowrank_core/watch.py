@@ -16,8 +16,9 @@ from .errors import LowRankError
 from .layout.shard import Shard
 from .patches import LIBRARY_PATCHES
 
-ATTACHED: "weakref.WeakSet[Any]" = weakref.WeakSet()
-"""lowrank's optimizers that have a hold on a model."""
+ATTACHED: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
+"""lowrank's optimizers that have a hold on a model. A set's order would differ between ranks, and with it the order of
+their collectives."""
 NODES_OWN: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 """Scripts' optimizers that lowrank steps, with local steps."""
 

@@ -13,13 +13,13 @@ from torch import nn
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
-from lowrank_core.comm.collectives import collective_device, world_rank, world_size
+from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
 from lowrank_tools.data.corpus import Corpus
 from lowrank_tools.data.tokens import cache_tokens, is_cache, load_tokenizer
 from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare
-from lowrank_tools.training.launch import process_group, say
+from lowrank_tools.training.launch import process_group, rank_device, say
 from lowrank_tools.training.loop import Intervals, Loop
 from lowrank_tools.training.model_folder import replace_model_folder
 from lowrank_tools.training.model_source import checked_config
@@ -121,7 +121,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _require_room(model: str) -> None:
-    size, device = 4 * describe_model(model).numel, collective_device()
+    size, device = 4 * describe_model(model).numel, rank_device()
     room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if device.type != "cpu":
         room = max(room, torch.get_device_module(device).mem_get_info(device)[1])
@@ -151,11 +151,11 @@ def _model(args: argparse.Namespace, config: Any, corpus: Corpus, length: int) -
     model: nn.Module
     try:
         if args.model.lower() not in models.PRESETS and Path(args.model).is_dir():
-            model = models.load_pretrained(args.model, config, collective_device())
+            model = models.load_pretrained(args.model, config, rank_device())
         else:
             config.vocab_size, config.eos_token_id = corpus.vocabulary, corpus.end_token
             config.bos_token_id = config.pad_token_id = None
-            model = models.build_fresh(config, collective_device())
+            model = models.build_fresh(config, rank_device())
     except (OSError, ValueError) as error:
         raise LowRankError(
             f"{args.model} must be a causal language model, with safetensors weights. ({error})"

@@ -3,14 +3,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from benchmarks.harness import network
 from benchmarks.harness.cluster import Cluster
-
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
-
 
 EXPECTED_SKIPS = ("needs a GPU", "needs the public data and configs in ../shared")
 LONG = (
@@ -39,6 +34,14 @@ LONG = (
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
+
+
+def pytest_configure(config):
+    if config.pluginmanager.hasplugin("hypothesispytest"):  # The machines that run scripts/gpu need not have it.
+        from hypothesis import settings
+
+        settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+        settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,7 @@
 """The layouts that tests run over, and what they share."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -43,6 +45,12 @@ def probe(backend, node_size=1, model=None, dtype="fp32", accumulation=1, config
 
 def train(trainee, steps):
     return [train_step(trainee, batch(step, 24)) for step in steps]
+
+
+def link_hops(trainee):
+    """A block that records what this rank swaps with other nodes."""
+    counterparts = trainee.optimizer.engine.layout.topology.counterparts
+    return mock.patch.object(counterparts, "swap", wraps=counterparts.swap)
 
 
 def everything(trainee):

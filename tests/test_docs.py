@@ -9,7 +9,12 @@ from lowrank_core.settings import Settings
 from lowrank_tools.cli import COMMANDS, command_module
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "benchmarks/README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def test_the_reference_lists_every_setting_with_its_default():
@@ -34,7 +39,7 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
         assert anchor in anchors(page.parent / target if target else page), f"{target}#{anchor}"
     assert "-->\n<!-- end -->" not in text
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)}" in PAGES[0].read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -24,6 +24,12 @@ GPUS = torch.cuda.device_count()
 AVAILABLE = [backend for backend in DISTINCT if has_deepspeed() or not backend.startswith("zero")]
 QUICK = ("zero3", "fsdp2")
 DEVICE = "cuda" if GPUS else "cpu"
+CLUSTERS = {
+    "own_gpus": (min(4, GPUS), "own"),
+    "shared_nccl": (4, "one over NCCL"),
+    "2x2": (4, "one over Gloo"),
+    "3x2": (6, "one over Gloo"),
+}
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 backends = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in AVAILABLE]
@@ -37,17 +43,16 @@ def clusters():
 
         def cluster(kind):
             if kind not in made or not made[kind].processes:
-                size = {"nccl": min(4, GPUS), "2x2": 4, "3x2": 6}[kind]
-                gpus = ("own" if kind == "nccl" else "shared") if GPUS else None
-                made[kind] = stack.enter_context(Cluster(size, gpus=gpus, timeout=60))
+                size, gpus = CLUSTERS[kind]
+                made[kind] = stack.enter_context(Cluster(size, gpus=gpus if GPUS else None, timeout=60))
             return made[kind]
 
         yield cluster
 
 
-@pytest.fixture(params=["nccl", "2x2", "3x2"] if GPUS else ["2x2"])
+@pytest.fixture(params=CLUSTERS if GPUS else ["2x2"])
 def cluster(request, clusters):
-    """A GPU for each rank over NCCL, or nodes of two ranks that share one GPU over Gloo."""
+    """A GPU for each rank over NCCL, or nodes of two ranks that share one GPU."""
     return clusters(request.param)
 
 
@@ -136,7 +141,6 @@ def test_local_steps_are_reproducible_on_streams_and_with_offload(cluster, backe
 
 
 def on_the_world_group():
-    """With one GPU, no group of an optimizer has two ranks over NCCL. This calls it all the same."""
     group, rank, ranks = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     values = torch.arange(ranks * 6, dtype=torch.bfloat16, device=DEVICE).view(ranks, 6)
     assert torch.equal(collectives.all_gather(values[rank], group), values)
@@ -144,6 +148,9 @@ def on_the_world_group():
     torch.testing.assert_close(collectives.reduce_scatter(values.clone(), group, mean=True), values[rank])
     arrived = collectives.all_to_all(values.flatten(), [6] * ranks, [6] * ranks, group)
     assert torch.equal(arrived, values[rank].repeat(ranks))
+    own_row = values[rank].clone()
+    collectives.broadcast(own_row, group)
+    assert torch.equal(own_row, values[0])
     whole = torch.zeros_like(values)
     whole[rank] = values[rank]
     collectives.all_gather_into(whole.view(-1), whole[rank], group)
@@ -169,5 +176,5 @@ def norm_and_waits():
 
 
 @pytest.mark.skipif(not GPUS, reason="needs a GPU")
-def test_the_norm_is_on_the_device_and_a_step_waits_for_it_once(clusters):
-    assert clusters("nccl").run(norm_and_waits)[0] == ("cuda", 1)
+def test_on_own_gpus_the_norm_is_on_the_device_and_a_step_waits_for_it_once(clusters):
+    assert clusters("own_gpus").run(norm_and_waits)[0] == ("cuda", 1)

@@ -43,8 +43,9 @@ BOOL, TENSOR, DTYPE = instance(bool), instance(Tensor), instance(torch.dtype)
 NAMES = {
     "lowrank_core/_torch.py": {
         "torch": {"_foreach_copy_": callable},
-        "world": {"_get_backend": callable},
-        "gloo": {"options._timeout": instance(timedelta)},
+        "world": {"_get_backend": callable, "_device_types": lambda devices: torch.device("cpu") in devices},
+        "gloo": {"options._timeout": instance(timedelta), "options._devices": SEQUENCE, "options._threads": INT},
+        "ProcessGroupGloo": {"_Options": callable},
         "module": {"_non_persistent_buffers_set": instance(set), "_forward_pre_hooks": instance(dict)},
         "hook": {"id": INT},
         "fsdp1 parameter": {"_fsdp_flattened": BOOL},
@@ -148,11 +149,14 @@ NAMES = {
             "zero.GatheredParameters.__exit__": callable,
             "utils.safe_set_full_fp32_param": mentions("_z3_optimizer", "_hp_mapping", "set_full_hp_param"),
             "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint": mentions("tag", "lazy_mode"),
+            "utils.groups.mesh_device": instance(NONE),
             "zero.Init": takes("module", "data_parallel_group"),
             "runtime.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE": bool,
         },
         "DeepSpeedEngine": {
             "_is_supported_optimizer": takes("self", "optimizer_name"),
+            "_set_distributed_vars": mentions("device_rank", "local_rank", "set_device"),
+            "__init__": lambda init: {"args", "mesh_device"} <= inspect.signature(init).parameters.keys(),
             "__del__": takes("self"),
             "_broadcast_model": takes("self"),
             "_configure_optimizer": takes("self", "client_optimizer", "model_parameters"),
@@ -215,6 +219,7 @@ def torch_objects():
         "torch": torch,
         "world": dist.group.WORLD,
         "gloo": dist.group.WORLD._get_backend(torch.device("cpu")),
+        "ProcessGroupGloo": dist.ProcessGroupGloo,
         "module": nn.Linear(1, 1),
         "hook": nn.Linear(1, 1).register_forward_pre_hook(print),
         "fsdp1 parameter": flat._params[0],
@@ -297,7 +302,8 @@ def changed_names(folder):
 
 
 def test_each_name_still_gives_what_we_rely_on(ranks, tmp_path):
-    assert ranks(4).run(changed_names, tmp_path)[0] == []
+    not_there_yet = {"fsdp2 state: _fsdp_param_groups"} if torch.__version__ < "2.13" else set()  # We do without it.
+    assert set(ranks(4).run(changed_names, tmp_path)[0]) <= not_there_yet
 
 
 def borrowed_names(path):
@@ -329,7 +335,7 @@ def test_no_name_goes_unwatched(module):
     harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
-    harmless |= {"serialization", "safe_globals", "rank", "empty_like"}
+    harmless |= {"serialization", "safe_globals", "rank", "empty_like", "set_device", "mesh_dim_names", "device_rank"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 
 

@@ -24,8 +24,16 @@ from .network import INTERFACE, Network
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.harness.preload"])
 
-Gpus = Literal["own", "shared"] | None
-"""A GPU for each rank, over NCCL; or one for all, over Gloo, since NCCL refuses that."""
+Gpus = Literal["own", "one over NCCL", "one over Gloo"] | None
+"""A GPU for each rank, over NCCL; or the first GPU for all of them."""
+
+
+def as_a_host_of_its_own(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks of one host on one GPU. With this environment it takes each rank for another host.
+
+    NCCL does not support that, so whatever uses it needs a timeout.
+    """
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
 
 
 class RankError(Exception):
@@ -46,7 +54,7 @@ def _serve(pipe: Connection, environment: dict[str, str], namespace: str | None,
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if gpus:
         torch.cuda.set_device(int(environment["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if gpus == "own" else "gloo", timeout=timedelta(seconds=timeout))
+    dist.init_process_group("nccl" if gpus in ("own", "one over NCCL") else "gloo", timeout=timedelta(seconds=timeout))
     while True:
         try:
             function, args = pipe.recv()
@@ -80,11 +88,12 @@ class Cluster:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.size))))
         shared |= {"CUDA_VISIBLE_DEVICES": visible if gpus else ""}
         for rank in range(self.size):
-            node, local = divmod(rank, node_size) if network else (0, 0 if gpus == "shared" else rank)
+            node, local = divmod(rank, node_size) if network else (0, rank if gpus in (None, "own") else 0)
             own = {
                 key: str(value)
                 for key, value in (shared | {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}).items()
             }
+            own |= as_a_host_of_its_own(rank) if gpus == "one over NCCL" else {}
             ours, theirs = _CONTEXT.Pipe()
             process = _CONTEXT.Process(
                 target=_serve, args=(theirs, own, network and network.namespace(first_node + node), timeout, gpus)

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lowrank_core.comm.background import Background
 from lowrank_core.comm.topology import Topology
+from lowrank_core.links import process_group
 from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import ceil_div
 
-from .one_rank import OneRank, stand_in_collectives
+from .one_rank import EchoingPeers, OneRank, stand_in_collectives
 
 DEVICE = torch.device("meta")
 FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh", "scalar_tensor"}
@@ -32,7 +34,10 @@ TENSORS_A_KERNEL, ELEMENTS_A_KERNEL = 64, 320 * 65536
 class Counts:
     kernels: float = 0
     node_collectives: float = 0
+    """Among the node's devices, or among their hosts."""
     link_hops: float = 0
+    link_copies: float = 0
+    """The kernels that take encoded bytes to the host, or bring them back."""
     host_waits: float = 0
     memory_bytes: float = 0
     node_bytes: float = 0
@@ -49,7 +54,6 @@ class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts = Counts()
-        self._headers: list[Tensor] = []
         self._reads = 0
 
     def collective(self, incoming: Tensor, outgoing: Tensor, received: float) -> None:
@@ -60,29 +64,32 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
-        if (
-            name in ("_to_copy", "_local_scalar_dense")
-            and args[0].is_meta
-            and (name != "_to_copy" or str(kwargs.get("device")) == "cpu")
-        ):
+        if name == "copy_" and args[1].is_meta and not args[0].is_meta:
+            return self._copied(args[0].zero_(), non_blocking=args[2:] == (True,))
+        is_read = name == "_local_scalar_dense" or (name == "_to_copy" and str(kwargs.get("device")) == "cpu")
+        if is_read and args[0].is_meta:
             self.counts.host_waits += 1
             return self._made_up(args[0])
         result = operator(*args, **kwargs)
-        if name == "_to_copy" and not args[0].is_meta:
+        if name == "_to_copy" and not args[0].is_meta and result.is_meta:
+            if result.dtype == torch.uint8:
+                return self._copied(result, kwargs.get("non_blocking", False))
             self.counts.host_waits += not kwargs.get("non_blocking")
-            self._headers += [args[0]] if args[0].is_floating_point() else []
         if not operator.is_view and name not in FREE:
             self._count(name, args, kwargs, result)
         return result
 
-    def _made_up(self, report: Tensor) -> Tensor:
-        """All other ranks say what this one said. Measured figures change from step to step, as a norm does."""
-        if report.dtype != torch.float64:
-            return torch.zeros(report.shape, dtype=report.dtype)
+    def _copied(self, copy: Tensor, non_blocking: bool) -> Tensor:
+        self.counts.kernels += 1
+        self.counts.link_copies += 1
+        self.counts.memory_bytes += copy.nbytes
+        self.counts.host_waits += not non_blocking
+        return copy
+
+    def _made_up(self, figures: Tensor) -> Tensor:
+        """Measured figures change from step to step, as a norm does."""
         self._reads += 1
-        headers, self._headers = torch.cat(self._headers), []
-        figures = torch.full((report.shape[1] - len(headers),), 0.5 + 0.1 * (self._reads % 3), dtype=torch.float64)
-        return torch.cat([headers, figures]).expand(report.shape).contiguous()
+        return torch.full(figures.shape, 0.5 + 0.1 * (self._reads % 3), dtype=figures.dtype)
 
     def _count(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         written = _on_device(args[0] if name == "_foreach_copy_" else result)
@@ -123,7 +130,7 @@ def _kernels(name: str, read: list[Tensor], written: list[Tensor]) -> int:
     return max(ceil_div(len(written), TENSORS_A_KERNEL), ceil_div(sum(map(Tensor.numel, written)), ELEMENTS_A_KERNEL))
 
 
-def _counting_collectives(counter: Counter) -> Patches:
+def _counting_collectives(counter: Counter, topology: Topology) -> Patches:
     def gather(whole: Tensor, part: Tensor, group: Any) -> None:
         counter.collective(whole, part, whole.nbytes - part.nbytes)
 
@@ -133,13 +140,17 @@ def _counting_collectives(counter: Counter) -> Patches:
     def all_to_all(incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int], group: Any) -> None:
         counter.collective(incoming, outgoing, incoming.element_size() * (sum(received) - received[group.rank()]))
 
-    def swap(outgoing: dict[int, Tensor], group: Any, tag: int) -> dict[int, Tensor]:
-        counter.counts.kernels += 1
-        counter.counts.link_hops += 1
-        counter.counts.memory_bytes += 2 * sum(tensor.nbytes for tensor in outgoing.values())
-        return {peer: torch.empty_like(tensor) for peer, tensor in outgoing.items()}
+    patches = stand_in_collectives(gather, reduce, all_to_all)
+    # The counter sees only its own thread.
+    patches.replace(process_group, "Background", lambda device, threads: Background(device, threads=0))
 
-    return stand_in_collectives(gather, reduce, all_to_all, swap)
+    @patches.around(EchoingPeers, "swap")
+    def swap(stock: Any, peers: EchoingPeers, *args: Any) -> None:
+        counter.counts.link_hops += peers is topology.counterparts
+        counter.counts.node_collectives += peers is topology.neighbours and peers.size > 1
+        stock(peers, *args)
+
+    return patches
 
 
 def count_steps(
@@ -147,7 +158,7 @@ def count_steps(
 ) -> list[Counts]:
     """Of each step after the first two, which refresh every basis."""
     counter, counted = Counter(), []
-    with _counting_collectives(counter):
+    with _counting_collectives(counter, topology):
         rank = OneRank(parameters, backend, topology, DEVICE, **settings)
         for _ in range(2 + steps):
             counter.counts = Counts()

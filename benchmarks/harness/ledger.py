@@ -12,7 +12,7 @@ from typing import Any
 PROJECT = Path(__file__).parents[2]
 METHOD = (
     *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine")),
-    *(f"lowrank_core/{name}.py" for name in ("settings", "comm/codec", "comm/message")),
+    *(f"lowrank_core/{name}.py" for name in ("settings", "comm/codec", "links/message")),
 )
 """What decides lowrank's numbers."""
 

@@ -1,13 +1,13 @@
 """One rank of a cluster by itself: the real engine on its shards, with groups that only know their size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowrank_core.comm import link
+from lowrank_core.comm.peers import Peers
 from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
 from lowrank_core.engine.parts import Role
@@ -27,21 +27,30 @@ class StandInGroup:
         self.size, self.rank = lambda: ranks, lambda: rank
 
 
+class EchoingPeers(Peers):
+    """Every peer answers with what it was sent."""
+
+    def __init__(self, ranks: int, position: int) -> None:
+        super().__init__(None, ["a stand-in"] * ranks, position, timeout=60)
+
+    def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], purpose: str, tag: int = 0) -> None:
+        for peer, tensor in incoming.items():
+            tensor.copy_(outgoing[peer])
+
+
 def stand_in_topology(nodes: int, node_size: int) -> Topology:
     """For the second rank of a node, which owns an embedding of a Llama besides its part of the other matrices."""
     fast: Any = StandInGroup(node_size, 1) if node_size > 1 else None
-    slow: Any = StandInGroup(nodes, 0) if nodes > 1 else None
-    return Topology(fast, slow)
+    return Topology(fast, EchoingPeers(node_size, min(1, node_size - 1)), EchoingPeers(nodes, 0))
 
 
-def stand_in_collectives(gather: Any, reduce: Any, all_to_all: Any, swap: Any) -> Patches:
-    """These take the place of NCCL's collectives in the node, and of the link's transfers."""
+def stand_in_collectives(gather: Any, reduce: Any, all_to_all: Any) -> Patches:
+    """These take the place of NCCL's collectives in the node."""
     patches = Patches()
     patches.replace(dist, "all_gather_single", gather)
     patches.replace(dist, "reduce_scatter_single", reduce)
     patches.replace(dist, "all_to_all_single", all_to_all)
     patches.replace(dist, "get_backend_config", lambda group: "cuda:nccl")
-    patches.replace(link, "swap", swap)
     return patches
 
 

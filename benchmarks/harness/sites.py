@@ -84,7 +84,7 @@ class Journal:
         @engine.layout.patches.around(engine.shared, "step")
         def step(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             stock(*args, **kwargs)
-            fingerprint = int(engine.shared.measure(everything)[1])
+            fingerprint = int(engine.shared.measure(everything).fingerprint)
             self.write(site=optimizer.settings.site, entry=engine.syncs.head.entries, fingerprint=fingerprint)
 
     def write_step(self, optimizer: Any) -> None:

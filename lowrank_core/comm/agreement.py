@@ -1,5 +1,9 @@
-"""How the ranks of a job compare facts, and fail together. For setting up, saving and loading; never for a step."""
+"""How the ranks of a job compare facts, and fail together. For setting up, saving and loading; never for a step.
 
+All of it goes over Gloo and from host memory, whatever the default group's back end is.
+"""
+
+import functools
 import hashlib
 import json
 from collections.abc import Iterator
@@ -10,24 +14,33 @@ import torch
 
 from lowrank_core.errors import LowRankError
 
-from .collectives import Group, all_gather, collective_device, world
+from .collectives import Group, world, world_size
+from .peers import Peers
+from .rendezvous import connect
 
 _SAME_MODEL = "Every rank needs the same model and the same settings; pipeline parallelism is not supported."
 
 
+def all_ranks() -> Peers:
+    """The first call connects them, so every rank makes it."""
+    return _all_ranks(world())
+
+
+@functools.cache
+def _all_ranks(default_group: Group) -> Peers:
+    return Peers() if default_group is None else connect([range(world_size())])
+
+
 def gather_json(value: Any) -> list[Any]:
     """Every rank's value. JSON rather than `all_gather_object`, which would unpickle what peers send."""
-    return gather_json_in(world(), value)
+    return gather_json_in(all_ranks(), value)
 
 
-def gather_json_in(group: Group, value: Any) -> list[Any]:
-    text = json.dumps(value).encode()
-    if group is None:
-        return [json.loads(text)]
-    device = collective_device()
-    longest = int(all_gather(torch.tensor([len(text)], device=device), group).max())
-    mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(device)
-    return [json.loads(row.tobytes()) for row in all_gather(mine, group).cpu().numpy()]
+def gather_json_in(peers: Peers, value: Any) -> list[Any]:
+    text, purpose = json.dumps(value).encode(), "an agreement among ranks, as at a start, a save or a load"
+    longest = max(peers.gather_numbers(len(text), purpose))
+    mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+    return [json.loads(row.tobytes()) for row in peers.all_gather(mine, purpose).numpy()]
 
 
 @contextmanager

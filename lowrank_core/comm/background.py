@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowrank_core.devices import stream_api
+from lowrank_core.devices import make_current, record_event, stream_api
 
 
 class Background:
@@ -16,7 +16,7 @@ class Background:
         """With no threads, a job runs at once, which for NCCL means that it is queued on the stream."""
         self._device, self._streams = device, stream_api(device)
         self._stream = self._streams.Stream(device)
-        self._threads = ThreadPoolExecutor(threads, "lowrank") if threads else None
+        self._threads = ThreadPoolExecutor(threads, "lowrank", make_current, (device,)) if threads else None
         self._producers: set[Any] = set()
         self._unfinished: list[Future[Any]] = []
         self._failure: BaseException | None = None
@@ -27,7 +27,7 @@ class Background:
 
     def submit(self, job: Callable[[], None]) -> "Future[Any]":
         self.follow_current_stream()
-        inputs_ready = [stream.record_event() for stream in self._producers]
+        inputs_ready = [record_event(stream, self._device) for stream in self._producers]
         self._producers.clear()
         future: Future[Any] = Future()
         if self._threads is None:
@@ -59,11 +59,18 @@ class Background:
         try:
             with self._streams.stream(self._stream):
                 for event in inputs_ready:
-                    self._stream.wait_event(event)
+                    self._wait_for_input(event)
                 job()
                 return self._stream.record_event()
         except BaseException as error:
-            self._failure = error
+            self._failure = self._failure or error
             if self._threads is None:
                 raise
             return None
+
+    def _wait_for_input(self, event: Any) -> None:
+        """A thread waits by itself, so that the stream stays free for the jobs of the other threads."""
+        if self._threads is None:
+            self._stream.wait_event(event)
+        else:
+            event.synchronize()

@@ -1,6 +1,6 @@
-"""Collectives that behave alike on Gloo and NCCL, and that do nothing in a group of one (`None`)."""
+"""Collectives among the devices of a node. They behave alike on Gloo and NCCL, and do nothing in a group of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,7 @@ from torch import Tensor
 from lowrank_core.errors import explaining_failures
 
 Group = dist.ProcessGroup | None
-
-_model_device: torch.device | None = None
+"""`None` is a group of one."""
 
 
 def world_size() -> int:
@@ -33,19 +32,8 @@ def position(group: Group) -> int:
     return 0 if group is None else group.rank()
 
 
-def send_from(device: torch.device) -> None:
-    """Name the accelerator that this rank's model is on. A script need not have made it the current one."""
-    global _model_device
-    _model_device = device
-
-
-def collective_device() -> torch.device:
-    """Where a tensor must be for the default process group to send it."""
-    backend = str(dist.get_backend()) if dist.is_initialized() else "gloo"
-    accelerator = torch.accelerator.current_accelerator()
-    if "gloo" in backend or accelerator is None:
-        return torch.device("cpu")
-    return _model_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
+def can_carry(group: Group, device: torch.device) -> bool:
+    return group is None or f"{device.type}:" in dist.get_backend_config(group)
 
 
 def over_gloo(group: Group, device: torch.device) -> bool:
@@ -102,20 +90,10 @@ def all_to_all(flat: Tensor, sent: Sequence[int], received: Sequence[int], group
     return incoming.to(flat.device)
 
 
-def swap(outgoing: Mapping[int, Tensor], group: dist.ProcessGroup, tag: int = 0) -> dict[int, Tensor]:
-    """Send each of these ranks its tensor, and receive one of the same size from it. Other ranks need no connection.
-
-    Gloo sends only once the peer has said that it is ready. On a slow link that word would wait behind the data, and
-    the two directions would take turns. So the receives are posted first.
-    """
-    sendable = {peer: _sendable(tensor, group) for peer, tensor in outgoing.items()}
-    incoming = {peer: torch.empty_like(tensor) for peer, tensor in sendable.items()}
-    transfers = [
-        dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer)
-        for operation, tensors in ((dist.irecv, incoming), (dist.isend, sendable))
-        for peer, tensor in tensors.items()
-    ]
+def broadcast(flat: Tensor, group: dist.ProcessGroup) -> None:
+    """Overwrite a contiguous tensor with that of the group's first rank."""
+    staged = _sendable(flat, group)
     with explaining_failures(world_rank()):
-        for work in dist.batch_isend_irecv(transfers):
-            work.wait()
-    return {peer: tensor.to(outgoing[peer].device) for peer, tensor in incoming.items()}
+        dist.broadcast(staged, group=group, group_src=0)
+    if staged is not flat:
+        flat.copy_(staged)

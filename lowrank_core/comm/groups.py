@@ -5,9 +5,11 @@ Groups cost sockets and threads, so those of an optimizer that is gone are given
 
 import functools
 import gc
+import os
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -15,15 +17,29 @@ from lowrank_core._torch import timeout_of_default_group
 from lowrank_core.errors import explaining_first_contact
 
 from .agreement import gather_json
-from .collectives import Group, collective_device, world, world_rank
+from .collectives import Group, world, world_rank
+from .peers import Peers
+from .rendezvous import connect
 
 Partition = Sequence[Sequence[int]]
 """The world's ranks, in groups of equal size."""
 
 
+class Connections(NamedTuple):
+    fast: Group
+    """The devices of this rank's node."""
+    neighbours: Peers
+    """The same ranks, from host memory."""
+    counterparts: Peers
+    """The ranks with this one's position on every node."""
+
+
+ALONE = Connections(None, Peers(), Peers())
+
+
 @dataclass
 class _Groups:
-    groups: list[Group] = field(default_factory=list)
+    connections: Connections = ALONE
     holder: "weakref.ref[Lease] | None" = None
     busy: bool = False
     leases: int = 0
@@ -53,18 +69,41 @@ class Lease:
 _pools: dict[object, list[_Groups]] = {}
 
 
-def lease_groups(partitions: Sequence[Partition]) -> tuple[list[Group], Lease]:
-    """This rank's group in each partition, for nobody else's use. Collective."""
+def keep_launch_order() -> None:
+    """Have NCCL start the kernels of all communicators in the order in which the host has launched them.
+
+    Only then does it promise that lowrank's and the framework's cannot deadlock. It reads the variable once, so the
+    back ends call this when they are imported.
+    """
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def lease_groups(nodes: Partition) -> tuple[Connections, Lease]:
+    """This rank's connections among these nodes, for nobody else's use. Collective."""
     if world() is None:
-        return [None] * len(partitions), Lease()
-    pool = _pools.setdefault((world(), *map(_frozen, partitions)), [])
+        return ALONE, Lease()
+    pool = _pools.setdefault((world(), _frozen(nodes)), [])
     if pool and not any(each.is_free for each in pool):
         gc.collect()  # A model and its optimizer refer to each other.
     free = gather_json([index for index, each in enumerate(pool) if each.is_free])
     index = min(set.intersection(*map(set, free)), default=len(pool))
     if index == len(pool):
-        pool.append(_Groups([_new_group(partition) if len(partition[0]) > 1 else None for partition in partitions]))
-    return pool[index].groups, Lease(pool[index], index)
+        pool.append(_Groups(Connections(_new_group(nodes) if len(nodes[0]) > 1 else None, *_connect_hosts(nodes))))
+    return pool[index].connections, Lease(pool[index], index)
+
+
+def shared_peers(nodes: Partition) -> tuple[Peers, Peers]:
+    """This rank's neighbours and counterparts, for work that belongs to no optimizer. Collective."""
+    return _shared_peers(dist.group.WORLD, _frozen(nodes))
+
+
+@functools.cache
+def _shared_peers(default_group: Group, nodes: Partition) -> tuple[Peers, Peers]:
+    return _connect_hosts(nodes)
+
+
+def _connect_hosts(nodes: Partition) -> tuple[Peers, Peers]:
+    return connect(nodes), connect(list(zip(*nodes)), member="node")
 
 
 def shared_group(partition: Partition) -> dist.ProcessGroup:
@@ -89,7 +128,7 @@ def _group_of_one(default_group: Group) -> dist.ProcessGroup:
 
 def _new_group(partition: Partition) -> dist.ProcessGroup:
     # A new group would otherwise wait the back end's default time for a dead peer, not the user's.
-    timeout = timeout_of_default_group(collective_device())
+    timeout = timeout_of_default_group()
     with explaining_first_contact(world_rank()):
         group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
     return group

@@ -1,14 +1,16 @@
-"""Finds out from checksums whether replicas agree, and copies from the first node only what differs."""
+"""Finds out from checksums whether replicas agree, so that only what differs has to be copied."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lowrank_core.devices import tactics_for
 
-from .collectives import Group, all_gather, collective_device
+from .collectives import broadcast
+from .peers import Peers
+from .topology import Topology
 
 _RUN = 1 << 18
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,20 +30,34 @@ def checksum(tensor: Tensor) -> Tensor:
     return total + 1_000_003 * checksum(torch.cat(sums))
 
 
-@torch.no_grad()
-def reconcile(tensors: Sequence[Tensor], group: Group, source: int = 0) -> tuple[int, int]:
-    """Make `tensors` equal to those of the group's `source`. Returns how many differed, and the bytes a rank sent."""
-    if group is None or not tensors:
-        return 0, 0
-    device, others = collective_device(), group.size() - 1
-    sums = torch.stack([checksum(tensor).to(device) for tensor in tensors])
-    overall = all_gather(checksum(sums)[None], group)
-    if bool((overall == overall[0]).all()):
-        return 0, 8 * others
-    everyone = all_gather(sums, group)
-    differing = [tensor for tensor, differs in zip(tensors, (everyone != everyone[0]).any(0).tolist()) if differs]
+def find_differing(
+    tensors: Sequence[Tensor], peers: Peers, device: torch.device, purpose: str
+) -> tuple[list[Tensor], int]:
+    """Return the tensors that are not the same on all of `peers`, and the bytes that a rank sent to find out."""
+    if peers.size == 1 or not tensors:
+        return [], 0
+    sums = torch.stack([checksum(tensor).to(device) for tensor in tensors]).cpu()
+    if len(set(peers.gather_numbers(int(checksum(sums)), purpose))) == 1:
+        return [], 8 * (peers.size - 1)
+    everyones = peers.all_gather(sums, purpose)
+    differences = (everyones != everyones[0]).any(0).tolist()
+    return [tensor for tensor, differs in zip(tensors, differences) if differs], sums.nbytes * (peers.size - 1)
+
+
+def reconcile_in_node(tensors: Sequence[Tensor], topology: Topology, device: torch.device) -> None:
+    """Make `tensors` equal to those of the node's first rank. Collective in the node."""
+    differing, _ = find_differing(tensors, topology.neighbours, device, "the comparison of weights inside the node")
     for tensor in differing:
-        copy = tensor.detach().to(device).contiguous()
-        dist.broadcast(copy.view(-1).view(torch.uint8), dist.get_global_rank(group, source), group=group)
-        tensor.copy_(copy)
-    return len(differing), others * (sums.nbytes + sum(tensor.nbytes for tensor in differing) // group.size())
+        assert topology.fast is not None
+        with as_bytes(tensor, device) as flat:
+            broadcast(flat, topology.fast)
+
+
+@contextmanager
+def as_bytes(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
+    """Give the tensor's bytes on `device`, to change in place. They are a copy only if they have to be."""
+    original = tensor.detach()
+    contiguous = original.to(device).contiguous()
+    yield contiguous.view(-1).view(torch.uint8)
+    if contiguous is not original:
+        original.copy_(contiguous)

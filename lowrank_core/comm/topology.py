@@ -1,4 +1,4 @@
-"""The two process groups: ranks that share a node (fast), and their counterparts on the other nodes (slow)."""
+"""Which ranks share a node, and which are their counterparts on the other nodes."""
 
 import os
 import socket
@@ -12,14 +12,20 @@ from lowrank_core.spans import Span, even_share
 from .agreement import gather_json
 from .collectives import Group, position, size, world_rank, world_size
 from .groups import Lease, lease_groups
+from .peers import Peers
+
+GRACE = 1.1
+"""A rank waits a little longer for its neighbours than they do for the link, since their error has the cause."""
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Dense traffic stays in `fast`. Only cores and sketches cross `slow`. `None` is a group of one."""
+    """Dense traffic stays in `fast`, the only group that may use NCCL. Only encoded bytes go to `counterparts`."""
 
     fast: Group = None
-    slow: Group = None
+    neighbours: Peers = field(default_factory=Peers)
+    """The ranks of `fast` again, for what their hosts tell each other."""
+    counterparts: Peers = field(default_factory=Peers)
     lease: Lease = field(default_factory=Lease)
     """While it lives, nobody else is given these groups."""
 
@@ -33,15 +39,20 @@ class Topology:
 
     @property
     def nodes(self) -> int:
-        return size(self.slow)
+        return self.counterparts.size
 
     @property
     def node(self) -> int:
-        return position(self.slow)
+        return self.counterparts.position
 
     def share(self, numel: int) -> Span:
         """This rank's even share of something that its node holds."""
         return even_share(numel, self.node_size, self.local_rank)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """Say for how long another node may be silent. `None` stands for the default process group's timeout."""
+        self.counterparts.timeout = seconds or self.counterparts.default_timeout
+        self.neighbours.timeout = GRACE * (seconds or self.neighbours.default_timeout)
 
 
 def machines() -> list[int]:
@@ -52,9 +63,10 @@ def machines() -> list[int]:
 
 def from_nodes(nodes: list[list[int]]) -> Topology:
     """`nodes[j][k]` is the global rank at position k of node j. Collective."""
-    counterparts = [list(ranks) for ranks in zip(*nodes)]
-    (fast, slow), lease = lease_groups([nodes, counterparts])
-    return Topology(fast, slow, lease)
+    connections, lease = lease_groups(nodes)
+    topology = Topology(*connections, lease)
+    topology.set_timeout(None)
+    return topology
 
 
 def resolve_node_size(node_size: int | None) -> int:

@@ -8,16 +8,14 @@ from dataclasses import replace
 from statistics import fmean
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.comm.link import sent_per_byte
-from lowrank_core.comm.message import Message
-from lowrank_core.errors import explaining_first_contact
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.links.process_group import sent_per_byte
+from lowrank_core.log import phase
 from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
-from lowrank_core.method.wild import LARGEST_NORM
+from lowrank_core.method.outliers import LARGEST_NORM
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.schedule import Schedule
 from lowrank_core.settings import Settings
@@ -62,15 +60,12 @@ class Engine:
         layout.gradients.subscribe(self._gradient_arrived)
 
     def connect(self) -> None:
-        """Collective. Reach the other nodes, as a step will, and take the first one's weights where they differ."""
-        link, weights = self.link, []
-        with explaining_first_contact(world_rank()):
-            link.start(Message(torch.zeros(1, dtype=torch.float64, device=self.layout.device)), 0)
-            link.wait()
+        """Collective. Take the first node's weights where they differ."""
+        weights = []
         self.layout.fetch_weights()
         if self.layout.replicated:
             weights = [shard.weight() for shard in self.layout.shards if shard.name not in self.roles]
-        link.reconcile([*self.shared_state(), *weights])
+        self.link.reconcile([*self.shared_state(), *weights], "the start-up check of weights")
         self.layout.weights_changed(True)
 
     @property
@@ -107,8 +102,7 @@ class Engine:
         self._count_bytes(pending)
         applies = is_finite(stats.grad_norm)
         if applies:
-            with self.parts.workspace.arithmetic():
-                self._apply(pending.request, averages, groups)
+            self._apply(pending.request, averages, groups)
         else:
             stats.skipped_steps += 1
         self.end_step()
@@ -229,6 +223,14 @@ class Engine:
         return Request(name, tasks, factor, self.schedule.adapts_at(step))
 
     def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+        with phase("update"), self.parts.workspace.arithmetic():
+            self._update(request, averages, groups)
+        if self.settings.check_every and self.stats.steps % self.settings.check_every == 0:
+            with phase("check replicas"):
+                self._check_replicas()
+        self._after_weights_changed()
+
+    def _update(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
         stats = self.stats
         stats.steps += 1
         self.layout.fetch_weights()
@@ -246,15 +248,13 @@ class Engine:
         self.schedule.advance(stats.steps, [task.side for task in request.tasks.values()])
         if request.with_captured:
             self._adapt(averages.captured)
-        if self.settings.check_every and stats.steps % self.settings.check_every == 0:
-            self._check_replicas()
-        self._after_weights_changed()
 
     def _after_weights_changed(self) -> None:
         offload = self.parts.workspace.offload
         if offload.is_elsewhere(self.shards[0].weight()):
             offload.wait()  # The framework knows nothing of our streams.
-        self.layout.weights_changed(False)
+        with phase("gather weights"):
+            self.layout.weights_changed(False)
 
     def _clip(self, norm: float, limit: float | None) -> float:
         if not limit and self.matrices and self.settings.residual:
@@ -277,7 +277,8 @@ class Engine:
         self.schedule.adapt([fmean(shares[shard.name] for shard in batch.shards) for batch in self.matrices])
 
     def _check_replicas(self) -> None:
-        differing, sent = self.parts.link.reconcile(self.shared_state())
+        purpose = f"the check of replicas after step {self.stats.steps}"
+        differing, sent = self.parts.link.reconcile(self.shared_state(), purpose)
         self.stats.bytes_by_kind["control"] += sent * self.layout.topology.node_size
         if differing:
             self.stats.repairs += 1

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lowrank_core.comm import codec
-from lowrank_core.comm.collectives import all_gather, reduce_scatter, size
-from lowrank_core.comm.message import Message
-from lowrank_core.devices import upload
+from lowrank_core.comm.collectives import reduce_scatter, size
+from lowrank_core.links.message import Message
+from lowrank_core.log import phase
 from lowrank_core.spans import pad_to, round_up
 
 from .compressor import CAPTURED, Survey, Task
@@ -90,17 +90,21 @@ class Exchange:
         return self._read_replies([])[0]
 
     def _new_message(self, part: str, vote: Sequence[float] = ()) -> Message:
-        name, workspace = f"{self._name}, {part}", self._parts.workspace
-        header = upload([*name_numbers(name), *vote], torch.float32, workspace.device)
-        self._sent["control"] += header.nbytes * size(workspace.node)
-        self._messages[name] = Message(header)
+        name = f"{self._name}, {part}"
+        header = torch.tensor([*name_numbers(name), *vote], dtype=torch.float32, device="cpu")
+        self._sent["control"] += header.nbytes * size(self._parts.workspace.node)
+        self._messages[name] = Message(name, header)
         return self._messages[name]
 
     def _project(self, parcel: int, vote: Sequence[float]) -> Message:
         message = self._new_message(f"parcel {parcel}", vote)
         for batch in self._parts.parcels[parcel]:
             task, plan = self._request.tasks[batch], batch.plan
-            message.put(batch, batch.start(task, self._norm, self._parts.first_folds[batch]), plan.bits)
+            with phase("project"):
+                values = batch.start(task, self._norm, self._parts.first_folds[batch])
+            with phase("encode"):
+                message.put(batch, values, plan.bits)
+            del values
             self._carriers[batch] = message
             if task.side is None:
                 self._sent["cores"] += plan.core_bytes * len(batch.shards)
@@ -140,8 +144,7 @@ class Exchange:
             for batch, values in terms.items():
                 message.put(batch, values, batch.plan.bits)
                 self._sent["refresh"] += codec.wire_bytes(values.shape[1:].numel(), batch.plan.bits) * len(batch.shards)
-            link.start(message, 0)
-            link.wait()
+            link.wait_as_node(link.start(message, 0))
             for batch in list(terms):
                 try:
                     terms[batch] = surveys[batch].send(message.read(batch)[0])
@@ -150,9 +153,16 @@ class Exchange:
                     del terms[batch]
 
     def _read_replies(self, figures: Sequence[Tensor]) -> tuple[Vote, list[list[float]]]:
-        """The vote of all ranks, and `figures` from each rank of the node. This is the step's wait for the device."""
+        """Return the vote of all ranks, and `figures` from each rank of the node.
+
+        This is the step's wait for the device. The ranks meet on their hosts, so a rank whose link is slower than the
+        others' does not hold up a collective of the devices.
+        """
         headers = [message.reply.header for message in self._messages.values() if message.reply is not None]
-        by_rank = all_gather(torch.cat([*headers, *figures]).double(), self._parts.workspace.node).tolist()
+        with phase("vote"):
+            measured = [torch.cat(list(figures)).cpu()] if figures else []
+            report = torch.cat([*(header.double() for header in headers), *measured])
+            by_rank = self._parts.layout.topology.neighbours.gather_lists(report, f"{self._name}, the vote")
         header_length = sum(map(len, headers))
         largest = [max(entries) for entries in zip(*(row[:header_length] for row in by_rank))]
         for name in self._messages:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowrank_core.devices import has_streams, stream_api
+from lowrank_core.devices import has_streams, stream_api, used_on_this_stream
 
 BUFFERS = 4
 """Two may be in use, a weight and its remainder, while two travel."""
@@ -50,9 +50,7 @@ class Offload:
         if buffer.free is not None:
             self._upload.wait_event(buffer.free)
         if buffer.memory.nbytes < tensor.nbytes:
-            current.wait_stream(self._upload)  # The allocator knows only of this stream, for the old and the new.
-            buffer.memory = buffer.memory.new_empty(tensor.nbytes)
-            self._upload.wait_stream(current)
+            buffer.memory = self._allocate(tensor.nbytes)
         copy = buffer.memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         with self._streams.stream(self._upload):
             copy.copy_(tensor, non_blocking=True)
@@ -74,3 +72,12 @@ class Offload:
         if self._last_copy is not None:
             self._last_copy.synchronize()
             self._last_copy = None
+
+    def _allocate(self, size: int) -> Tensor:
+        """The allocator knows only of the current stream, both for the memory's last user and for its next."""
+        memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._upload.wait_stream(self._streams.current_stream(self._device))
+        for stream in (self._upload, self._download):
+            with self._streams.stream(stream):
+                used_on_this_stream(memory)
+        return memory

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowrank_core.comm.background import Background
-from lowrank_core.comm.collectives import Group, over_gloo
-from lowrank_core.comm.link import Link, ProcessGroupLink
+from lowrank_core.comm.collectives import over_gloo
+from lowrank_core.comm.topology import Topology
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.links.link import CHANNELS, Link
+from lowrank_core.links.process_group import ProcessGroupLink
 from lowrank_core.method.norm_sketch import CountSketch, Hashes, bucket_count, draw_hashes
 from lowrank_core.planning import parcels
 from lowrank_core.planning.budget import Plan
@@ -42,7 +44,8 @@ class Parts:
         trained = [shard for shard in layout.shards if shard.name in roles]
         self.shards = sorted(trained, key=lambda shard: parcels.natural_order(shard.info))
         self.workspace = workspace = Workspace(layout, plan.bits, settings.offload)
-        self.link: Link = ProcessGroupLink(self._other_nodes(), layout.device, layout.dtype)
+        topology = self._averaging_nodes()
+        self.link: Link = ProcessGroupLink(topology, layout.device, layout.dtype, CHANNELS if topology.nodes > 1 else 0)
         self.background = Background(layout.device, threads=int(over_gloo(workspace.node, layout.device)))
         """For the node's collectives during backward, and the work between them."""
 
@@ -76,9 +79,9 @@ class Parts:
         """Of this rank's shares of the gradients that are not sent."""
         return []
 
-    def _other_nodes(self) -> Group:
-        """That a step's gradients are averaged with."""
-        return self.layout.topology.slow
+    def _averaging_nodes(self) -> Topology:
+        """Return the nodes over which a step's gradients are averaged."""
+        return self.layout.topology
 
     def _dense_batches(self, shards: Sequence[Shard], roles: Mapping[str, Role]) -> list[DenseBatch]:
         most = min(DENSE_BATCH_ELEMENTS, self.workspace.tactics.block_elements)

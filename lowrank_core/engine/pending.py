@@ -13,8 +13,7 @@ from functools import partial
 
 import torch
 
-from lowrank_core.comm.collectives import all_gather, world_rank
-from lowrank_core.devices import upload
+from lowrank_core.comm.collectives import world_rank
 
 from .exchange import Averages, Exchange, Request
 from .parts import Parts
@@ -100,11 +99,12 @@ class PendingStep:
         return exchange.finish(self.parcels_gone, self._vote(intent, stale))
 
     def _careful_attempt(self, intent: Intent) -> Averages:
-        """The node first makes sure that its shares are complete, which costs a further wait for the device."""
-        buckets, workspace = self._gradients.buckets, self._parts.workspace
+        """The node first makes sure that its shares are complete."""
+        buckets, neighbours = self._gradients.buckets, self._parts.layout.topology.neighbours
         if buckets:
             mine = [self.passes.dropped_rounds, *(any(map(self._gradients.holds, bucket)) for bucket in buckets)]
-            by_rank = all_gather(upload(mine, torch.int64, workspace.device), workspace.node).tolist()
+            purpose = f"{self.request.name}, the count of gradients"
+            by_rank = neighbours.gather_lists(torch.tensor(mine, dtype=torch.int64, device="cpu"), purpose)
             dropped_rounds, *held = zip(*by_rank)
             if len(set(dropped_rounds)) > 1:
                 self._drop_for_the_whole_node()

@@ -30,7 +30,7 @@ def build_layout(
     mine = [[shard.weight_span, shard.gradient_span] for shard in shards]
     node_spans = {
         shard.name: NodeSpans([Span(*weight) for weight, _ in ranks], [Span(*gradient) for _, gradient in ranks])
-        for shard, *ranks in zip(shards, *gather_json_in(topology.fast, mine))
+        for shard, *ranks in zip(shards, *gather_json_in(topology.neighbours, mine))
     }
     buffers = partial(persistent_buffers, model)
     return Layout(shards, node_spans, gradients, topology, device, gradient_dtype, buffers, **options)

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lowrank_core.comm.buckets import buckets_of, mean_shares
 from lowrank_core.devices import used_on_this_stream
+from lowrank_core.log import phase
 from lowrank_core.planning.selection import Parameter
 
 Listener = Callable[[str, bool], None]
@@ -166,8 +167,9 @@ class WholeGradients(TakenGradients):
             gradients = [None if gradient is None else used_on_this_stream(gradient) for gradient in taken]
             taken.clear()
             numels = [self._numels[name] for name in bucket]
-            for name, share in zip(bucket, mean_shares(gradients, numels, like, self._group)):
-                _accumulate(self._shares, name, share)
+            with phase("reduce in node"):
+                for name, share in zip(bucket, mean_shares(gradients, numels, like, self._group)):
+                    _accumulate(self._shares, name, share)
 
         return reduce
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from lowrank_core._torch import copy_each
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.buckets import share_weights
-from lowrank_core.comm.collectives import world
-from lowrank_core.comm.replicas import reconcile
+from lowrank_core.comm.collectives import can_carry
+from lowrank_core.comm.replicas import reconcile_in_node
 from lowrank_core.comm.topology import Topology
 from lowrank_core.errors import LowRankError
+from lowrank_core.links.repair import reconcile_buffers
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.spans import Span
 
@@ -37,6 +38,11 @@ def unsharded_layout(
         for param, (path, *_) in names.items():
             if param.is_meta:
                 raise LowRankError(f"{path} is on the meta device. Materialize and initialize the model first.")
+            if param in trained and not can_carry(topology.fast, param.device):
+                raise LowRankError(
+                    f"{path} is on {param.device}, which the process group cannot send from. Move the model to this "
+                    "rank's device first."
+                )
     # A weight in another memory format, such as channels_last, is updated in a contiguous copy.
     strided: list[Tensor] = [param for param in names if not param.is_contiguous()]
     copies = {param: torch.empty_like(param, memory_format=torch.contiguous_format) for param in strided}
@@ -46,10 +52,11 @@ def unsharded_layout(
         weight = partial(_flat, copies.get(param, param), span)
         shards.append(Shard(describe(names[param], param.shape), param, span, weight, span))
     require_agreement({f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards})
-    reconcile([*map(Tensor.detach, names), *persistent_buffers(model).values()], world())
 
     taken = [shard for shard in shards if shard.param in trained]
     largest = max((shard.param for shard in taken or shards), key=Tensor.numel)
+    reconcile_in_node(list(names), topology, largest.device)  # Between nodes, the engine compares each rank's share.
+    reconcile_buffers(list(persistent_buffers(model).values()), topology, largest.device)
     gradients = whole_gradients(taken, {shard.name: shard.param.dtype for shard in taken}, topology, largest.device)
     gradients.follow_no_sync(lambda name: syncing())
 

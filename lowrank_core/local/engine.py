@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lowrank_core.comm.link import sent_per_byte
 from lowrank_core.comm.replicas import checksum
 from lowrank_core.engine.engine import Engine
 from lowrank_core.engine.exchange import Averages, Request
@@ -15,9 +14,12 @@ from lowrank_core.engine.pending import PendingStep
 from lowrank_core.engine.rule import Hyperparameters
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.links.process_group import sent_per_byte
+from lowrank_core.log import phase
 from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.settings import Settings
 
+from .limits import UNBOUNDED
 from .parts import LocalParts
 from .shared import SharedWeights
 from .syncs import Syncs
@@ -168,7 +170,8 @@ class LocalEngine(Engine):
         with self.parts.workspace.arithmetic():
             self._before_weights_are_used()
             self._begin_step()
-            yield
+        yield
+        with self.parts.workspace.arithmetic():
             self.syncs.advance(self.stats)
             self._after_weights_changed()
         self._update_lease()
@@ -186,13 +189,21 @@ class LocalEngine(Engine):
         stats = self.stats
         stats.steps += 1
         factor = self._clip(stats.grad_norm, averages.vote.intent.max_norm) / self.expected_loss_scale
-        for script_rule in self.parts.script_rules:
-            script_rule.commit(factor, groups)
-        if self.parts.script_rules:
-            self.layout.fetch_weights()
+        with phase("update"):
+            for script_rule in self.parts.script_rules:  # They run under the script's own precision and autocast.
+                script_rule.commit(factor, groups)
+            if self.parts.script_rules:
+                self.layout.fetch_weights()
+            with self.parts.workspace.arithmetic():
+                self._step_own_rules(factor, groups)
+
+    def _step_own_rules(self, factor: float, groups: Sequence[Hyperparameters]) -> None:
+        bounds = dict.fromkeys(self.roles, UNBOUNDED)
         for rule in self.parts.rules:
             role = self._role(rule.shards)
-            rule.commit(factor, stats.steps - role.missed, groups[role.group])
+            rule.commit(factor, self.stats.steps - role.missed, groups[role.group])
+            bounds |= dict.fromkeys((shard.name for shard in rule.shards), rule.step_bound(groups[role.group]))
+        self.syncs.limits.add_step(bounds)
         self.parts.workspace.offload.end_pass()
 
     def _count_bytes(self, pending: PendingStep) -> None:

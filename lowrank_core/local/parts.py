@@ -5,7 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lowrank_core.comm.collectives import Group, size
+from lowrank_core.comm.collectives import size
+from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.dense import DenseBatch
 from lowrank_core.engine.muon_rule import matrices_a_round
 from lowrank_core.engine.parts import Parts, Role
@@ -46,8 +47,8 @@ class LocalParts(Parts):
         norms = [torch.linalg.vector_norm(share, dtype=layout.dtype) for share in shares]
         return [torch.stack(norms).to(layout.device) if norms else self.workspace.zeros(1)]
 
-    def _other_nodes(self) -> Group:
-        return None
+    def _averaging_nodes(self) -> Topology:
+        return Topology()
 
     def _dense_batches(self, shards: Sequence[Shard], roles: Mapping[str, Role]) -> list[DenseBatch]:
         return []

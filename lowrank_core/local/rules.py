@@ -1,5 +1,6 @@
 """A node's own optimizer: plain AdamW or Muon on the node's mean gradient. State lies where the weights do."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -14,7 +15,10 @@ from lowrank_core.engine.workspace import Workspace
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.method import muon
 from lowrank_core.method.adam import EXP_AVG, EXP_AVG_SQ, adam_direction
+from lowrank_core.method.outliers import LARGEST_NORM, LARGEST_SINGULAR_VALUE, longest_adam_step
 from lowrank_core.spans import Span
+
+from .limits import StepBound
 
 
 def node_gradients(shards: Sequence[Shard], layout: Layout) -> list[Tensor]:
@@ -45,6 +49,10 @@ class NodeRule(ABC):
         """Take a step on the gradients times `factor`. Collective in the node."""
 
     @abstractmethod
+    def step_bound(self, group: Hyperparameters) -> StepBound:
+        """Return the most that `commit` can change each of the parameters."""
+
+    @abstractmethod
     def _allocate(self) -> None: ...
 
     def _large_zeros(self, shard: Shard) -> Tensor:
@@ -58,7 +66,13 @@ def _adam(gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, grou
     return adam_direction(gradient, exp_avg, exp_avg_sq, step, group["betas"], group["eps"], nesterov=False)
 
 
-class SmallAdam(NodeRule):
+class NodeAdam(NodeRule):
+    def step_bound(self, group: Hyperparameters) -> StepBound:
+        length = float(group["lr"]) * min(longest_adam_step(group["betas"]), LARGEST_NORM)
+        return StepBound(length, math.inf, 1 - decay(group))
+
+
+class SmallAdam(NodeAdam):
     """Small parameters of one dtype, end to end."""
 
     def _allocate(self) -> None:
@@ -75,7 +89,7 @@ class SmallAdam(NodeRule):
             master.mul_(decay(group)).sub_(direction, alpha=float(group["lr"]))
 
 
-class LargeAdam(NodeRule):
+class LargeAdam(NodeAdam):
     """A block at a time."""
 
     def _allocate(self) -> None:
@@ -116,6 +130,10 @@ class NodeMuon(NodeRule):
         for shard, direction in zip(self.shards, move(directions, owned, held, node)):
             with self._masters.changing(shard, shard.weight_span) as master:
                 master.mul_(decay(group)).sub_(direction, alpha=muon.step_size(info.muon_shape, group))
+
+    def step_bound(self, group: Hyperparameters) -> StepBound:
+        shape = self.shards[0].info.muon_shape
+        return StepBound(LARGEST_SINGULAR_VALUE * muon.step_size(shape, group), min(shape), 1 - decay(group))
 
     def _look_ahead(self, shard: Shard, gradient: Tensor, group: Hyperparameters) -> Tensor:
         dtype = torch.bfloat16 if self._workspace.tensor_cores else self._workspace.dtype

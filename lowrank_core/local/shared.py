@@ -28,6 +28,15 @@ class Arrived(NamedTuple):
     """What arrived of this node's delta."""
 
 
+class Measurement(NamedTuple):
+    """Three numbers on the device, which describe one part of the model for the whole node."""
+
+    delta_norm: Tensor
+    weights_norm: Tensor
+    fingerprint: Tensor
+    """Of the shared weights. No sharding changes it."""
+
+
 class SharedWeights:
     """A node's *delta* is the shared weights less its own: all that it has learnt and not yet sent."""
 
@@ -68,28 +77,34 @@ class SharedWeights:
         with self._offload.on_device(mine.within(shard.weight_span).of(self.weights[shard]), False) as shared:
             return shared - self._masters.value(shard, mine)
 
-    def measure(self, part: Sequence[Fragment]) -> tuple[Tensor, Tensor]:
-        """The norm of the node's delta, and a fingerprint of the shared weights that no sharding changes.
+    def measure(self, part: Sequence[Fragment]) -> Measurement:
+        """Collective in the node."""
+        squares = torch.zeros(2, dtype=torch.float64, device=self._workspace.device)
+        bits = torch.zeros(1, dtype=torch.int64, device=self._workspace.device)
+        for shard, block in self._blocks_of(part):
+            if shard.name in self._on_an_earlier_rank:
+                continue
+            with self._offload.on_device(block.within(shard.weight_span).of(self.weights[shard]), False) as shared:
+                delta_norm = torch.linalg.vector_norm(shared - self._masters.value(shard, block))
+                squares += torch.stack([delta_norm, torch.linalg.vector_norm(shared)]).double().square()
+                bits += shared.view(torch.int32).sum() % FINGERPRINTS
+        totals = all_gather(torch.cat([squares, bits.double()]), self._workspace.node).sum(0)
+        return Measurement(totals[0].sqrt(), totals[1].sqrt(), totals[2] % FINGERPRINTS)
 
-        Collective in the node.
-        """
-        squares = torch.zeros((), dtype=torch.float64, device=self._workspace.device)
-        bits = torch.zeros((), dtype=torch.int64, device=self._workspace.device)
-        for name, span, *_ in part:
-            shard = self._shards[name]
-            for block in self._blocks(span.overlap(shard.weight_span)) if name not in self._on_an_earlier_rank else ():
-                with self._offload.on_device(block.within(shard.weight_span).of(self.weights[shard]), False) as shared:
-                    squares += torch.linalg.vector_norm(shared - self._masters.value(shard, block)).double().square()
-                    bits += shared.view(torch.int32).sum() % FINGERPRINTS
-        squares, bits = all_gather(torch.stack([squares, bits.double()]), self._workspace.node).sum(0)
-        return squares.sqrt(), bits % FINGERPRINTS
+    def drop_delta(self, part: Sequence[Fragment]) -> None:
+        """Give the node the shared weights of this part, and leave the rest of its weights alone."""
+        for shard, block in self._blocks_of(part):
+            with (
+                self._offload.on_device(block.within(shard.weight_span).of(self.weights[shard]), False) as shared,
+                self._masters.changing(shard, block) as master,
+            ):
+                master.copy_(shared)
+        self._offload.end_pass()
 
     def step(self, part: Sequence[Fragment], arrived: Sequence[Arrived], plain: bool = False) -> None:
         """The outer step; or if `plain`, just the mean. The node keeps what it has not sent, and has learnt since."""
-        for name, span, *_ in part:
-            shard, windows = self._shards[name], [each for each in arrived if each.name == name]
-            for block in self._blocks(span.overlap(shard.weight_span)):
-                self._step_block(shard, block, windows, plain)
+        for shard, block in self._blocks_of(part):
+            self._step_block(shard, block, [each for each in arrived if each.name == shard.name], plain)
         self._offload.end_pass()
 
     def _step_block(self, shard: Shard, block: Span, windows: Sequence[Arrived], plain: bool) -> None:
@@ -106,6 +121,13 @@ class SharedWeights:
             common.within(block).of(change).sub_(common.within(window.span).of(window.sent))
         with self._masters.changing(shard, block) as master:
             master.sub_(change)
+
+    def _blocks_of(self, part: Sequence[Fragment]) -> Iterator[tuple[Shard, Span]]:
+        """Go through all that this rank holds of a part."""
+        for name, span, *_ in part:
+            shard = self._shards[name]
+            for block in self._blocks(span.overlap(shard.weight_span)):
+                yield shard, block
 
     def _blocks(self, span: Span) -> Iterator[Span]:
         return span.blocks(self._workspace.tactics.block_elements)

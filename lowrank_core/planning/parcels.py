@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
-from lowrank_core.comm.link import CHANNELS
+from lowrank_core.links.link import CHANNELS
 from lowrank_core.spans import ceil_div
 
 from .budget import Plan

@@ -3,6 +3,7 @@
 import os
 import socket
 
+from lowrank_core.comm.route import address_towards
 from lowrank_core.errors import LowRankError
 from lowrank_core.settings import Settings, split_address
 
@@ -39,11 +40,7 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def _interface_towards(address: str) -> str:
-    host, (port,) = split_address(address)
     try:
-        family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # It sends nothing.
-            return probe.getsockname()[0]
+        return address_towards(split_address(address)[0])
     except OSError as error:
         raise LowRankError(f"There is no way to the lighthouse at {address} ({error.strerror}). Check it.") from None

@@ -53,7 +53,7 @@ class Desk:
         while log.released < min(entries, log.held.entries):
             log.released += 1
             entry = log.entry(log.released)
-            settled = {*entry.verdict.accepted, *entry.verdict.wild}
+            settled = {*entry.verdict.accepted, *entry.verdict.outliers}
             self.offers = {
                 key: offer
                 for key, offer in self.offers.items()

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from . import timing
+from .averager import Averager
 from .channel import Channel, Header, Pings, until_one_ends
 from .desk import Desk, State
 from .election import Card
@@ -34,6 +34,7 @@ class Hub:
         """Those that must hold an entry before it is released, because any of them may be the next hub."""
         self._offers: dict[Slot, dict[str, Offer]] = {}
         self._opened_at: dict[Slot, float] = {}
+        self._averager = Averager(desk.payloads)
         self._own_seen: set[str] = set()
         self._unreleased_since = time.monotonic()
         self._diverged: set[str] = set()
@@ -172,7 +173,8 @@ class Hub:
         self._expected.add(offer.site)
         desk.clock = max(desk.clock, int(offer.clock))
         if offer.slot.is_last:
-            is_open = all(offer.id not in (*each.verdict.accepted, *each.verdict.wild) for each in desk.log.entries)
+            verdicts = (entry.verdict for entry in desk.log.entries)
+            is_open = all(offer.id not in (*verdict.accepted, *verdict.outliers) for verdict in verdicts)
         else:
             is_open = 0 < offer.slot.number - desk.log.held.step <= desk.payloads.parts
         if is_open:
@@ -208,10 +210,10 @@ class Hub:
             desk.notes.append(
                 f"The shared weights of the site {site.rpartition('/')[0]!r} differed, and are sent again."
             )
-        head, usual_before = desk.log.held, self._usual_norm(slot)
+        head, entries = desk.log.held, list(desk.log.entries) if slot.is_last else []
 
         def write() -> Entry:
-            return Entry.after(head, *desk.payloads.average(slot, list(offers.values()), usual_before))
+            return Entry.after(head, *self._averager.average(slot, list(offers.values()), entries))
 
         entry = await asyncio.to_thread(write)
         if desk.log.released == head.entries:
@@ -222,11 +224,6 @@ class Hub:
         self._opened_at = {each: at for each, at in self._opened_at.items() if each in self._offers}
         desk.trim(min((follower.sent for follower in self._followers.values()), default=desk.landed))
         desk.notify()
-
-    def _usual_norm(self, slot: Slot) -> float:
-        payloads = self._desk.payloads
-        recent = (entry.verdict for entry in islice(reversed(self._desk.log.entries), 2 * payloads.parts))
-        return next((v.usual_norm for v in recent if payloads.part_index(v.slot) == payloads.part_index(slot)), 0.0)
 
     def _release(self) -> None:
         log = self._desk.log

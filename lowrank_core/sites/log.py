@@ -34,7 +34,11 @@ class Offer:
     site: str
     slot: Slot
     tokens: float
+    since: int
+    """The entries that had landed when this delta began."""
     norm: float
+    limit: float
+    """The most that the site's optimizer can have made of that norm."""
     version: int | None
     """The entry that last changed this part of the shared weights, if the site knows."""
     fingerprint: int
@@ -58,8 +62,11 @@ class Verdict:
     slot: Slot
     accepted: list[str]
     """The offers that are in the mean."""
-    wild: list[str]
-    usual_norm: float
+    outliers: list[str]
+    tokens: float
+    """That the accepted offers have come from."""
+    corrects: int | None
+    """The entry of the last average that they came too late for, if any."""
 
 
 @dataclass(frozen=True)

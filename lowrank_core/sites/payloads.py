@@ -1,19 +1,16 @@
-"""What the payloads between sites hold, and the mean of several. Nothing here depends on how a site is sharded."""
+"""What the payloads between sites hold. Nothing here depends on how a site is sharded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from lowrank_core.comm import codec
-from lowrank_core.method.wild import usual_norm, wild_nodes
 from lowrank_core.planning.syncs import Fragment, SyncPlan
-from lowrank_core.spans import ceil_div
+from lowrank_core.spans import Span
 
 from .channel import Payload, Refused
-from .log import Offer, Slot, Verdict
-
-BLOCKS_AT_ONCE = 1 << 13
+from .log import Slot
 
 
 def as_tensor(payload: Payload) -> Tensor:
@@ -37,41 +34,12 @@ class Payloads:
             raise Refused(f"a message for {slot}, which no run has")
         return (self._whole_parts[slot.number], 0) if slot.is_last else self._plan.part_after(slot.number)
 
-    def blocks(self, slot: Slot) -> dict[int, int]:
-        """By the bits of a number."""
+    def windows(self, slot: Slot) -> Iterator[tuple[Fragment, Span]]:
+        """Go through a sync's payload: each window's fragment, and which of that fragment's blocks it has."""
         part, turn = self.part(slot)
-        counts: dict[int, int] = {}
         for fragment in sorted(part, key=lambda fragment: fragment.bits):
             for window in fragment.windows(turn):
-                counts[fragment.bits] = counts.get(fragment.bits, 0) + ceil_div(window.length, codec.BLOCK)
-        return counts
+                yield fragment, window.within(fragment.span).rows(codec.BLOCK)
 
     def size(self, slot: Slot) -> int:
-        return sum(count * codec.block_bytes(bits) for bits, count in self.blocks(slot).items())
-
-    def sections(self, slot: Slot, payload: Tensor) -> dict[int, Tensor]:
-        """Views (blocks, bytes), by the bits of a number."""
-        counts = self.blocks(slot)
-        runs = payload.split([count * codec.block_bytes(bits) for bits, count in counts.items()]) if counts else ()
-        return {bits: run.view(count, -1) for (bits, count), run in zip(counts.items(), runs)}
-
-    def average(self, slot: Slot, offers: Sequence[Offer], usual_before: float) -> tuple[Verdict, Payload]:
-        """Of the offers that are not wild, each weighted by its tokens."""
-        norms = [offer.norm for offer in offers]
-        wild = [offers[index] for index in wild_nodes(norms, usual_before)]
-        sound = [offer for offer in offers if all(offer is not each for each in wild)]
-        usual = usual_norm([offer.norm for offer in sound]) or usual_before
-        verdict = Verdict(slot, [offer.id for offer in sound], [offer.id for offer in wild], usual)
-        if len(sound) < 2:
-            return verdict, sound[0].payload if sound else b""
-        return verdict, self._mean(slot, sound)
-
-    def _mean(self, slot: Slot, offers: Sequence[Offer]) -> Payload:
-        tokens, mean = [max(offer.tokens, 1.0) for offer in offers], bytearray(self.size(slot))
-        weights = torch.tensor(tokens, dtype=torch.float32).div_(sum(tokens))[:, None, None]
-        theirs = [self.sections(slot, as_tensor(offer.payload)) for offer in offers]
-        for bits, section in self.sections(slot, as_tensor(mean)).items():
-            for place, *terms in zip(*(each.split(BLOCKS_AT_ONCE) for each in [section, *(t[bits] for t in theirs)])):
-                deltas = codec.decode(torch.stack(terms), bits, torch.float32)
-                place.copy_(codec.encode(deltas.mul_(weights).sum(0), bits))
-        return mean
+        return sum(blocks.length * codec.block_bytes(fragment.bits) for fragment, blocks in self.windows(slot))

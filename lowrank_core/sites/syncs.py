@@ -18,7 +18,6 @@ from lowrank_core.layout.shard import Layout
 from lowrank_core.local.envelope import envelopes
 from lowrank_core.local.shared import SharedWeights
 from lowrank_core.local.syncs import Syncs
-from lowrank_core.method.wild import LARGEST_NORM
 from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.settings import Settings
 from lowrank_core.stats import Stats
@@ -31,7 +30,7 @@ from .member import Member
 from .orders import Order, next_order
 from .payloads import Payloads
 
-PROTOCOL = 1
+PROTOCOL = 2
 AGREED_SETTINGS = ("rule", "local_steps", "outer_lr", "outer_momentum")
 
 
@@ -52,16 +51,18 @@ class SiteSyncs(Syncs):
         self.head = Head(0, 0, "")
         self.has_joined = False
         self._name, self._offers_made = "", 0
-        self._offered: dict[Slot, tuple[str, float, dict[int, Tensor]]] = {}
-        """Each open offer's id and tokens, and this rank's share of its blocks."""
+        self._offered: dict[Slot, tuple[str, float, float, dict[int, Tensor]]] = {}
+        """Each open offer's id, tokens and norm, and this rank's share of its blocks."""
         self._tokens = [0.0] * len(plan.parts)
         """That each part's delta has come from."""
+        self._since = [0] * len(plan.parts)
+        """The entries that had landed when each part's delta began."""
         self._versions: list[int | None] = [None] * len(plan.parts)
 
     def join(self, stats: Stats) -> None:
         """Returns once this site is level with the run. If there is none, one of the sites that are there founds it."""
         if self.run is None:
-            fingerprints = [int(self._shared.measure(part)[1]) for part in self._plan.parts]
+            fingerprints = [int(self._shared.measure(part).fingerprint) for part in self._plan.parts]
             self.head = Head(0, 0, _digest(fingerprints))
         before = self.head
         with on_every_rank():
@@ -72,6 +73,7 @@ class SiteSyncs(Syncs):
         self._obey(stats, lambda order: order.is_level)
         if self.head != before:  # Some of its delta may have been sent since it was saved.
             self._shared.overwrite_own()
+        self._since = [self.head.entries] * self._payloads.parts
         self.steps = stats.run_steps = self.head.step
 
     def advance(self, stats: Stats) -> None:
@@ -127,7 +129,7 @@ class SiteSyncs(Syncs):
         """Carries out orders. `is_done` is asked whenever there are no more."""
         patience, idle_since, complaints = 0.0, time.monotonic(), 0
         while True:
-            with self.link.waits.on_host() if patience else nullcontext():
+            with self.link.waits.running() if patience else nullcontext():
                 order, payload = self._next_order(patience, time.monotonic() - idle_since)
             for kind, size in order.sent.items():
                 stats.bytes_by_kind[kind] = stats.bytes_by_kind.get(kind, 0.0) + size
@@ -173,12 +175,14 @@ class SiteSyncs(Syncs):
         self._shared.overwrite_own()
         self.run, self.head, self._offered = order.run, Head(*order.header["head"]), {}
         self._tokens, self._versions = [0.0] * self._payloads.parts, [None] * self._payloads.parts
+        self._since = [self.head.entries] * self._payloads.parts
         self._on_desk(lambda desk: desk.offers.clear())
         stats.repairs += 1
 
     def _offer(self, slot: Slot) -> None:
         (part, turn), index = self._payloads.part(slot), self._payloads.part_index(slot)
-        norm, fingerprint = torch.stack(self._shared.measure(part)).nan_to_num(2 * LARGEST_NORM).tolist()
+        norm, limit, fingerprint = torch.stack(self._measure(index, part)).tolist()
+        self.limits.sync_ended(index, limit)  # For as long as it is not known whether the offer counts.
         packed = envelopes(part, turn, self._layout)
         encoded = {
             bits: codec.encode(envelope.pack(self._shared.delta).view(-1, codec.BLOCK), bits)
@@ -187,20 +191,19 @@ class SiteSyncs(Syncs):
         payload = carrier.collect(carrier.sync_runs(encoded, packed), self._payloads.size(slot), self._layout)
         self._offers_made += 1
         name, tokens = f"{self._name}/{self._offers_made}", self._tokens[index]
-        self._offered[slot] = name, tokens, encoded
-        offer = Offer(
-            name, self._name, slot, tokens, norm, self._versions[index], int(fingerprint), self.steps, payload
-        )
+        self._offered[slot] = name, tokens, norm, encoded
+        delta, shared = (tokens, self._since[index], norm, limit), (self._versions[index], int(fingerprint))
+        offer = Offer(name, self._name, slot, *delta, *shared, self.steps, payload)
         self._on_desk(lambda desk: desk.offers.update({name: offer}))
 
     def _land_entry(self, entry: Entry, stats: Stats) -> None:
         verdict, layout, self.head = entry.verdict, self._layout, entry.head
         (part, turn), index = self._payloads.part(verdict.slot), self._payloads.part_index(verdict.slot)
-        name, tokens, own = self._offered.get(verdict.slot, ("", 0.0, {}))
-        if name in (*verdict.accepted, *verdict.wild) or not verdict.slot.is_last:
+        name, tokens, norm, own = self._offered.get(verdict.slot, ("", 0.0, 0.0, {}))
+        if name in (*verdict.accepted, *verdict.outliers) or not verdict.slot.is_last:
             self._offered.pop(verdict.slot, None)
         self._versions[index] = entry.head.entries
-        stats.sites, stats.rejected_syncs = len(verdict.accepted), stats.rejected_syncs + bool(verdict.wild)
+        stats.sites, stats.rejected_syncs = len(verdict.accepted), stats.rejected_syncs + bool(verdict.outliers)
         if verdict.accepted:
             packed, arrived = envelopes(part, turn, layout), []
             shapes = {bits: (e.share.length // codec.BLOCK, codec.block_bytes(bits)) for bits, e in packed.items()}
@@ -216,8 +219,10 @@ class SiteSyncs(Syncs):
             self._shared.step(part, arrived, plain=verdict.slot.is_last)
         if name in verdict.accepted:
             self._tokens[index] -= tokens
-        if name in verdict.wild:
-            self._heal(f"the site {self._settings.site!r}")
+            self._since[index] = entry.head.entries
+            self.limits.sync_ended(index, norm)
+        if name in verdict.outliers:
+            self._drop_outlier(index, f"the site {self._settings.site!r}")
 
     def _set_finishing(self, is_finishing: bool) -> None:
         self._on_desk(lambda desk: setattr(desk, "is_finishing", is_finishing))

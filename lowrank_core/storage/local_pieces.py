@@ -15,6 +15,7 @@ from lowrank_core.layout.shard import Shard
 from lowrank_core.local.engine import LocalEngine
 from lowrank_core.local.envelope import envelopes
 from lowrank_core.local.syncs import Outcome
+from lowrank_core.method.outliers import LARGEST_NORM
 from lowrank_core.spans import Span
 
 from .facts import Facts, check_rules, restore_facts
@@ -38,14 +39,15 @@ def save_local(engine: LocalEngine) -> tuple[Facts, Tensors]:
             tensors[shard.name][field] = part(shard.weight_span, values)
     flights = []
     for flight in syncs.in_flight:
-        norms, differ, shares = flight.outcome
-        flights.append({"step": flight.step, "norms": norms, "differ": differ, "replaced": sorted(flight.replaced)})
+        norms, limits, differ, shares = flight.outcome
+        replaced = sorted(flight.replaced)
+        flights.append({"step": flight.step, "norms": norms, "limits": limits, "differ": differ, "replaced": replaced})
         for bits, (mean, sent) in shares.items():
             span = flight.envelopes[bits].share
             tensors[_flight_name(flight.step, bits)] = {"mean": part(span, mean), "sent": part(span, sent)}
     for index, rule in enumerate(engine.parts.script_rules):
         tensors.setdefault(SCRIPTS, {})[str(index)] = part(Span(0, 0), rule.save())
-    facts = {"steps": syncs.steps, "is_level": engine.is_level, "usual_norms": syncs.usual_norms, "in_flight": flights}
+    facts = {"steps": syncs.steps, "is_level": engine.is_level, "limits": syncs.limits.saved(), "in_flight": flights}
     facts |= {"has_shared": engine.has_shared_weights, "site": syncs.saved()}
     return facts | {"plan": _plan_facts(engine), "place": [topology.local_rank, topology.node_size]}, tensors
 
@@ -88,11 +90,14 @@ def fill_local(engine: LocalEngine, pieces: Sequence[Piece], facts: Sequence[Fac
         rule.load(states)
     engine.syncs.resume(local["site"])
     engine.resume_from(own_weights, is_level)
-    restore_facts(engine, next(fact for fact in facts if fact["node"] == sources[0]))
+    nodes_facts = next(fact for fact in facts if fact["node"] == sources[0])
+    restore_facts(engine, nodes_facts)
     engine.syncs.steps = local["steps"]
-    if local["plan"] == _plan_facts(engine):
-        engine.syncs.usual_norms = local["usual_norms"]
+    has_same_parts = local["plan"] == _plan_facts(engine)
+    if has_same_parts:
         _resume_flights(engine, local["in_flight"], by_node[sources[0]], mean, facts[0]["nodes"])
+    goes_on_as_before = has_same_parts and len(sources) == 1 and len(engine.syncs.in_flight) == len(local["in_flight"])
+    engine.syncs.limits.resume(nodes_facts["local"].get("limits") if goes_on_as_before else None)
 
 
 def _resume_flights(
@@ -117,7 +122,8 @@ def _resume_flights(
             for (step, bits), span in spans.items()
             if step == flight["step"]
         }
-        resumed = engine.syncs.flight_after(flight["step"], Outcome(flight["norms"], flight["differ"], shares))
+        limits = flight.get("limits", [LARGEST_NORM] * old_nodes)
+        resumed = engine.syncs.flight_after(flight["step"], Outcome(flight["norms"], limits, flight["differ"], shares))
         resumed.replaced.update(flight["replaced"])
         engine.syncs.in_flight.append(resumed)
 

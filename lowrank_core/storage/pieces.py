@@ -27,8 +27,8 @@ from .facts import Facts, check_rules, describe, restore_facts, saved_places, sa
 from .local_pieces import fill_local, save_local
 from .parts import Piece, assemble, covers, part, require_cover
 
-FORMAT_VERSION = 2
-"""Version 1 is the same, with fewer facts."""
+FORMAT_VERSION = 3
+"""Versions 1 and 2 have the same tensors, and other facts. docs/formats.md lists them."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
 
 

@@ -138,7 +138,8 @@ def pieces_of_node(engine: Engine) -> Pieces:
     if group is None:
         return {}
     packed = _pack(save_piece(engine))
-    everyones = gather_json_in(group, [world_rank(), {key: len(tensor) for key, tensor in packed.items()}])
+    own_lengths = {key: len(tensor) for key, tensor in packed.items()}
+    everyones = gather_json_in(engine.layout.topology.neighbours, [world_rank(), own_lengths])
     others, gathered = [0] * (group.size() - 1), {piece_key(rank): dict[str, Tensor]() for rank, _ in everyones}
     for key, tensor in packed.items():
         received = [lengths[key] if group.rank() == 0 else 0 for _, lengths in everyones]

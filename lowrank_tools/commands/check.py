@@ -4,19 +4,20 @@ import argparse
 import json
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from lowrank_core.comm.agreement import gather_json
-from lowrank_core.comm.collectives import Group, collective_device, swap, world_size
-from lowrank_core.comm.topology import from_node_size, machines
+from lowrank_core.comm.agreement import all_ranks, gather_json
+from lowrank_core.comm.collectives import all_to_all, world_size
+from lowrank_core.comm.topology import Topology, from_node_size, machines
 from lowrank_tools import units
 from lowrank_tools.training import audit
 from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
-from lowrank_tools.training.launch import process_group, say
+from lowrank_tools.training.launch import process_group, rank_device, say
 
 from .arguments import add_launch, at_least
 
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with process_group(args.timeout), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Advice on layouts is of no use for the probe.
-        topology, device = from_node_size(args.node_size), collective_device()
+        topology, device = from_node_size(args.node_size), rank_device()
         names = set(gather_json(torch.cuda.get_device_name() if device.type == "cuda" else "CPU"))
         say(
             f"{world_size()} ranks on {len(machines())} machines, {' and '.join(sorted(names))}, torch "
@@ -71,12 +72,12 @@ def run(args: argparse.Namespace) -> int:
                 continue
             findings[backend] = _examine(backend, topology.node_size)
             say(f"{backend:6} {findings[backend]}")
-        for name, group, lanes in (
-            ("inside a node", topology.fast, 1),
-            ("between nodes", topology.slow, topology.node_size),
+        for name, send, ranks, lanes in (
+            ("inside a node", _send_in_node, topology.node_size, 1),
+            ("between nodes", _send_between_nodes, topology.nodes, topology.node_size),
         ):
-            if group is not None:
-                round_trip, rate = _measure(group)
+            if ranks > 1:
+                round_trip, rate = _measure(partial(send, topology, device), ranks)
                 links[name] = {"round_trip_seconds": round_trip, "bytes_a_second": rate * lanes}
                 say(f"{name}: {units.rate(rate * lanes)}, round trip {units.duration(round_trip)}")
         if args.json:
@@ -96,24 +97,34 @@ def _examine(backend: str, node_size: int) -> Finding:
     return Finding(exact.error, shipped.error, exact.replicas_agree and shipped.replicas_agree)
 
 
-def _measure(group: Group) -> tuple[float, float]:
-    """The round trip, and the bytes a second that a rank sends while all ranks send. The slowest rank's figures."""
-    assert group is not None
-    ranks, device = group.size(), collective_device()
+def _send_in_node(topology: Topology, device: torch.device, size: int) -> None:
+    assert topology.fast is not None
+    sizes = [size] * topology.node_size
+    all_to_all(torch.empty(sum(sizes), dtype=torch.uint8, device=device), sizes, sizes, topology.fast)[0].item()
+
+
+def _send_between_nodes(topology: Topology, device: torch.device, size: int) -> None:
+    topology.counterparts.all_gather(torch.zeros(size, dtype=torch.uint8), "the measurement of the link")
+
+
+def _measure(send: Callable[[int], None], ranks: int) -> tuple[float, float]:
+    """Return the round trip, and the bytes a second that a rank sends while all ranks send. The slowest rank counts.
+
+    `send` gives that many bytes to each of the other `ranks`.
+    """
 
     def seconds(size: int, repeats: int) -> float:
-        payload, times = torch.zeros(size, dtype=torch.uint8, device=device), []
-        outgoing = {peer: payload for peer in range(ranks) if peer != group.rank()}
-        dist.barrier()
+        times = []
+        all_ranks().barrier("the measurement of the links")
         for _ in range(repeats):
             began = time.perf_counter()
             for _ in range(2):
-                next(iter(swap(outgoing, group).values()))[0].item()
+                send(size)
             times.append((time.perf_counter() - began) / 2)
         return max(gather_json(median(times)))
 
-    # Gloo tells a peer that it is ready before the peer sends, so a hop is a whole round trip. NCCL's is half of one.
+    # Gloo tells a peer that it is ready before the peer sends, so a hop is a whole round trip.
     hop, size = seconds(1, 9), 1 << 16
     while (taken := seconds(size, 1)) < 0.25 + 4 * hop and size * ranks < LARGEST_PROBE:
         size *= 2
-    return hop * (1 if device.type == "cpu" else 2), size * (ranks - 1) / max(taken - hop, taken / 2)
+    return hop, size * (ranks - 1) / max(taken - hop, taken / 2)

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", f"of weights and gradients (default: the config's, or {DTYPE})", choices=DTYPES)
     add("--device-tflops", "sustained in training", type=positive, default=400)
     add("--device-fp32-tflops", "sustained in matmuls without tensor cores", type=positive, default=40)
+    add("--device-fp64-tflops", "sustained in fp64; about 1 on an L4, A10G or L40S", type=positive, default=40)
     add("--device-memory", "of one device", default="80GB")
     add("--device-memory-speed", "sustained", default="2TB/s")
     add("--node-link", "what a device can receive from the others of its node", default="300GB/s")
@@ -81,8 +82,8 @@ def run(args: argparse.Namespace) -> None:
         f"{args.model}: {result['parameters']:,} parameters in {result['dtype']}, on {devices} devices, linked at "
         f"{units.rate(hardware.link)} with a round trip of {args.round_trip}",
         f"Assumed for a device: {result['tokens_per_device']:,} tokens a step in sequences of "
-        f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s, {args.device_memory}, "
-        "activation checkpointing",
+        f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s ({args.device_fp64_tflops:g} in fp64), "
+        f"{args.device_memory}, activation checkpointing",
         *("", *text.table(result, args.steps), "", result["verdict"]),
         *(text.advice(result, hardware) if result["lowrank"]["fits"] and hardware.nodes > 1 else ()),
         *([f"Wrote {path}" for path in written] or ["--write-config FILE writes the DeepSpeed config."]),
@@ -106,6 +107,7 @@ def read_hardware(args: argparse.Namespace, node_size: int | None = None, has_hu
         flops=args.device_tflops * 1e12,
         tensor_flops=args.device_tflops * 1e12 * TF32_PACE,
         plain_flops=args.device_fp32_tflops * 1e12,
+        fp64_flops=args.device_fp64_tflops * 1e12,
         memory_speed=units.read_rate(args.device_memory_speed),
         memory=units.read_size(args.device_memory),
         node_link=units.read_rate(args.node_link),

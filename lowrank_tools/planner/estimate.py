@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lowrank_core.comm.link import hops, sent_per_byte
+from lowrank_core.comm.codec import ENCODING_BYTES
 from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
+from lowrank_core.links.process_group import hops, sent_per_byte
 from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.parcels import cut, make_batches, parcel_count
 from lowrank_core.planning.schedule import PEAK
@@ -16,7 +17,7 @@ from lowrank_core.settings import Settings, read_settings
 from lowrank_core.spans import ceil_div
 
 from .shapes import ModelShape
-from .step_cost import StepCost, local_step_cost, step_cost
+from .step_cost import StepCost, largest_encoding, local_step_cost, step_cost
 
 SHARDED = ("zero3", "fsdp2", "fsdp1")
 ADAMW_PASSES = 7
@@ -32,8 +33,8 @@ OFFLOAD_TRIPS = 1.2
 """How often, in a step, an offloaded byte goes to the device and back. Sketches read the residual again."""
 PAYLOAD_SHARE = 1448 / (1514 + 66 / 2)
 """A frame of 1,514 bytes carries 1,448 of TCP's payload. A node gets as many, and acknowledges two with 66 bytes."""
-LOG_BYTES = 12
-"""For each parameter, that a site's rank 0 may hold of the log and of a state that it gives."""
+LOG_BYTES = 16
+"""For each parameter, that a site's rank 0 may hold of the log, of a state that it gives, and of the hub's residual."""
 
 
 def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
@@ -88,7 +89,8 @@ class Hardware:
     tensor_flops: float
     """The same for fp32 matmuls on tensor cores."""
     plain_flops: float
-    """The same for fp32 without them, and for fp64."""
+    """The same for fp32 without them."""
+    fp64_flops: float
     memory_speed: float
     memory: float
     node_link: float
@@ -139,7 +141,7 @@ class Hardware:
         matmuls = cost.matmul_operations / (self.tensor_flops if tensor_cores else self.plain_flops)
         matmuls += cost.bf16_operations / self.flops
         transfers = cost.memory_bytes / self.memory_speed + cost.node_bytes / self.node_link
-        return launches + matmuls + cost.fp64_operations / self.plain_flops + transfers
+        return launches + matmuls + cost.fp64_operations / self.fp64_flops + transfers
 
     @property
     def goodput(self) -> float:
@@ -222,6 +224,7 @@ class Workload:
             step = hardware.step_seconds(cost, tensor_cores=plan.bits <= MOST_ROUNDED_BITS)
         memory = self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + self._working_memory()
         memory += state.on_devices / hardware.node_size
+        memory += ENCODING_BYTES * largest_encoding(shape.parameters, plan, hardware.node_size)
         if sent.gathers:
             memory -= shape.numel * self.element_size * (1 - 1 / hardware.nodes)
         most, total = hardware.loads

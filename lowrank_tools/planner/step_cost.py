@@ -12,6 +12,7 @@ from lowrank_core.method import muon
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.parcels import make_batches
 from lowrank_core.planning.selection import Parameter
+from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.spans import ceil_div
 
 Batches = Sequence[Sequence[Parameter]]
@@ -74,6 +75,17 @@ def local_step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int)
         fp64_operations=0,
         bf16_operations=sum(_newton_schulz(each.muon_shape) * each.numel for each in hidden) / node_size,
     )
+
+
+def largest_encoding(parameters: Sequence[Parameter], plan: Plan, node_size: int) -> int:
+    """Return the most numbers that a rank encodes at once: its sketches of a batch, or its share of a part.
+
+    With local steps that is in the last average, which sends whole parts.
+    """
+    if isinstance(plan, SyncPlan):
+        return ceil_div(max(sum(fragment.span.length for fragment in part) for part in plan.parts), node_size)
+    batches = [(len(members), plan.matrices[members[0].name]) for members in make_batches(parameters, plan, {})]
+    return max((ceil_div(count, node_size) * max(m.rows, m.columns) * m.rank for count, m in batches), default=0)
 
 
 def _newton_schulz(shape: tuple[int, int]) -> float:

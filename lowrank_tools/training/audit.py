@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowrank_core.comm import buckets
 from lowrank_core.comm.agreement import gather_json
-from lowrank_core.comm.collectives import Group, collective_device, world, world_size
+from lowrank_core.comm.collectives import Group, world, world_size
 from lowrank_core.comm.replicas import checksum
 from lowrank_core.devices import matmul_precision
 from lowrank_core.engine.compressor import BASES, ENERGIES, Arrival, Task
@@ -26,6 +26,7 @@ from lowrank_core.planning import parcels
 from lowrank_core.planning.selection import clean_name
 
 from .backends import Setup, prepare
+from .launch import rank_device
 from .probe import SETTINGS, Probe, batch, train_step
 
 TOLERANCE = 2e-3
@@ -63,7 +64,7 @@ def replicas_agree(engine: Engine) -> bool:
 
 def _summed(values: Tensor, group: Group) -> Tensor:
     if group is not None:
-        values = values.to(collective_device())
+        values = values.to(rank_device())
         dist.all_reduce(values, group=group)
     return values.cpu()
 

@@ -17,13 +17,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.comm.collectives import collective_device, world_rank, world_size
+from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_core.optimizer import GROUP_SETTINGS
 from lowrank_core.settings import read_settings
 from lowrank_core.storage.writing import Save
 
 from . import adamw_saves
+from .launch import rank_device
 
 BACKENDS = ("zero0", "zero1", "zero2", "zero3", "fsdp2", "fsdp1", "ddp")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,7 +52,7 @@ class Setup:
 
     @property
     def model_device(self) -> torch.device:
-        return collective_device() if self.device is None else torch.device(self.device)
+        return rank_device() if self.device is None else torch.device(self.device)
 
 
 def has_deepspeed() -> bool:

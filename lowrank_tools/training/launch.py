@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 from lowrank_core import LowRankError
+from lowrank_core.comm.agreement import all_ranks
 from lowrank_core.comm.collectives import world_rank
+from lowrank_core.comm.rendezvous import fresh_prefix
 from lowrank_core.errors import CommunicationError, LostPeer, is_lost_peer
 
 JOIN_SECONDS = 1800
@@ -68,23 +70,23 @@ def process_group(timeout: float) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if isinstance(error, LostPeer):
+            raise LowRankError(f"{error}\nRun the same command again to carry on from the last checkpoint.") from error
         if _shows_a_lost_peer(error):
             raise LowRankError(
                 f"Rank {world_rank()} lost a peer: another worker died, or was silent for longer than --timeout. Run "
-                f"the same command again to carry on from the last checkpoint. The cause: {error.__cause__ or error}"
+                f"the same command again to carry on from the last checkpoint. The cause: {error}"
             ) from error
         if isinstance(error, CommunicationError):
             raise LowRankError(str(error)) from error
         raise
     if joining:
-        dist.barrier()
+        all_ranks().barrier("the end of the job")
         dist.destroy_process_group()
 
 
 def _shows_a_lost_peer(error: RuntimeError) -> bool:
-    """In a collective of ours, or in one of the framework's."""
-    if isinstance(error, CommunicationError):
-        return isinstance(error, LostPeer)
+    """Return whether a collective of the framework's has failed for that reason."""
     return ("gloo/transport" in str(error) and is_lost_peer(error)) or "NCCL communicator was aborted" in str(error)
 
 
@@ -95,29 +97,21 @@ def _join(timeout: float) -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
-    store = dist.PrefixStore(_fresh_prefix(store, rank, ranks), store)
+    try:
+        store = dist.PrefixStore(fresh_prefix(store, rank, ranks, JOIN_SECONDS), store)
+    except dist.DistStoreError as error:
+        raise LowRankError(f"Not all {ranks} ranks have joined. Check that every node has started the job.") from error
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), store=store, rank=rank, world_size=ranks)
 
 
-def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
-    """torchrun keeps its store over restarts, and with it the addresses of workers that are gone.
-
-    Its count of restarts differs between nodes, so rank 0 hands out a new name, in answer to each rank's random one.
-    """
-    mine, deadline = os.urandom(8).hex(), time.monotonic() + JOIN_SECONDS
-    if rank:
-        store.set(f"asks {rank}", mine)
-        prefix = store.get(f"answer {mine}").decode()
-        store.add(f"answered {prefix}", 1)
-        return prefix
-    while store.add(f"answered {mine}", 0) < ranks - 1:
-        if time.monotonic() > deadline:
-            raise LowRankError(f"Not all {ranks} ranks have joined. Check that every node has started the job.")
-        for other in range(1, ranks):
-            store.set(f"answer {store.get(f'asks {other}').decode()}", mine)
-        time.sleep(0.05)
-    return mine
+def rank_device() -> torch.device:
+    """Return the device that this rank trains on, which is the one that the default process group sends from."""
+    backend = str(dist.get_backend()) if dist.is_initialized() else "gloo"
+    accelerator = torch.accelerator.current_accelerator()
+    if "gloo" in backend or accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def say(message: str) -> None:

@@ -13,15 +13,15 @@ import torch
 from tqdm import tqdm
 
 from lowrank_core import LowRankError, metrics
-from lowrank_core.comm.agreement import on_every_rank
-from lowrank_core.comm.collectives import all_gather, collective_device, world, world_rank, world_size
-from lowrank_core.comm.link import sent_per_byte
+from lowrank_core.comm.agreement import all_ranks, on_every_rank
+from lowrank_core.comm.collectives import world_rank, world_size
+from lowrank_core.links.process_group import sent_per_byte
 from lowrank_core.spans import ceil_div
 from lowrank_tools import units
 from lowrank_tools.data.corpus import Corpus
 
 from .backends import DTYPES, Trainee
-from .launch import say
+from .launch import rank_device, say
 from .models import lr_factor, next_token_loss
 from .recipe import Recipe
 from .saves import Saves
@@ -48,7 +48,8 @@ def _parts(first: int, count: int, passes: int) -> list[range]:
 
 
 def _mean_over_ranks(*values: float) -> list[float]:
-    return all_gather(torch.tensor(values, dtype=torch.float64, device=collective_device()), world()).mean(0).tolist()
+    mine = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return all_ranks().all_gather(mine, "the mean of the loss").mean(0).tolist()
 
 
 class Loop:
@@ -159,7 +160,7 @@ class Loop:
         )
 
     def _step(self) -> torch.Tensor:
-        recipe, trainee, total = self._recipe, self._trainee, torch.zeros((), device=collective_device())
+        recipe, trainee, total = self._recipe, self._trainee, torch.zeros((), device=rank_device())
         if "scheduler" not in recipe.setup.config:
             for group, rate in zip(trainee.optimizer.param_groups, self._rates):
                 group["lr"] = rate * lr_factor(self.step, recipe.steps)
@@ -203,7 +204,7 @@ class Loop:
         self._trainee.model.eval()
         for part in _parts(0, count, ceil_div(count * recipe.setup.accumulation, recipe.batch_size)):
             # A sharded model needs every rank in every forward pass, even one with nothing to score.
-            windows = valid.take(part or [0]).to(collective_device())
+            windows = valid.take(part or [0]).to(rank_device())
             total += float(next_token_loss(self._trainee, windows)) * len(part)
         self._trainee.model.train()
         return _mean_over_ranks(total * world_size() / count)[0]

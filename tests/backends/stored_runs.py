@@ -1,7 +1,8 @@
-"""The run whose checkpoints `checkpoints/version-1-routes.tar.xz` holds. Only public names are used.
+"""The runs whose checkpoints the archives in `checkpoints/` hold. Only public names are used.
 
-Release 0.1.0 saved it on two nodes of two ranks, after `SAVED_AT` steps, by every route, with the losses of its next
-steps in `losses.json`. Each matrix had a refresh clock of its own there, as a 7B model's had. It is never made again.
+Each was saved on two nodes of two ranks, after `SAVED_AT` steps, by every route, with the losses of its next steps in
+`losses.json`. They are never made again. Version 1 has `SETTINGS`, and each matrix had a refresh clock of its own
+there, as a 7B model's had. Version 2 has `LOCAL_STEPS`, with two syncs in flight.
 """
 
 import torch
@@ -15,6 +16,7 @@ import fsdp_lowrank
 
 SAVED_AT, NEXT_STEPS = 18, 6
 SETTINGS = {"lr": 0.01, "rank": 3, "compress": ["weight"], "node_size": 2}
+LOCAL_STEPS = {"lr": 0.01, "local_steps": 4, "rule": "muon", "node_size": 2}
 ROUTES = ("save_checkpoint", "distributed_checkpoint", "state_dict", "deepspeed")
 
 
@@ -33,7 +35,7 @@ class Deep(torch.nn.Module):
 
 
 class StoredRun:
-    def __init__(self, route, seed):
+    def __init__(self, route, seed, settings=SETTINGS):
         self.route, self.model = route, Deep(seed)
         if route == "deepspeed":
             import deepspeed
@@ -42,12 +44,12 @@ class StoredRun:
 
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
-            config["optimizer"] = {"type": "LowRankAdam", "params": SETTINGS}
+            config["optimizer"] = {"type": "LowRankAdam", "params": settings}
             self.model, self.optimizer, _, _ = deepspeed.initialize(model=self.model, config=config)
             return
         if route == "distributed_checkpoint":
             fully_shard(self.model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
-        self.optimizer = fsdp_lowrank.wrap(self.model, **SETTINGS)
+        self.optimizer = fsdp_lowrank.wrap(self.model, **settings)
 
     def train(self, steps):
         losses = []

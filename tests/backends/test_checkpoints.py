@@ -311,6 +311,22 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
             torch.testing.assert_close(tensors, saved["tensors"], rtol=0, atol=1e-3 * ("distributed" in route))
 
 
+def carry_on_with_local_steps(route, folder):
+    run = stored_runs.StoredRun(route, 1, stored_runs.LOCAL_STEPS)
+    run.load(folder)
+    assert len(run.optimizer.engine.syncs.in_flight) == 2
+    return run.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
+
+
+@pytest.mark.parametrize("route", stored_runs.ROUTES)
+@pytest.mark.slow
+def test_local_steps_of_version_2_go_on_as_they_would_have(ranks, tmp_path, route):
+    shutil.unpack_archive(FIXTURES / "version-2-local-steps.tar.xz", tmp_path)
+    losses = ranks(4).run(carry_on_with_local_steps, route, tmp_path / route)[0]
+    expected = json.loads((tmp_path / "losses.json").read_text())[route]
+    assert losses == pytest.approx(expected, rel=0.02 if route == "deepspeed" else 1e-4)  # That one is in bf16.
+
+
 def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
     def begin():
         return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088))

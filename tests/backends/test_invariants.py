@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core.comm import link
 from lowrank_core.engine.compressor import BASES, ENERGIES
 from lowrank_tools.training.audit import (
     TOLERANCE,
@@ -19,7 +18,7 @@ from lowrank_tools.training.audit import (
 )
 from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import Probe, batch, train_step
-from tests.layouts import DISTINCT, cases, everything, identical, probe, train
+from tests.layouts import DISTINCT, cases, everything, identical, link_hops, probe, train
 
 ALL = ("1", "2", "3", "2x2")
 
@@ -143,13 +142,16 @@ class Branching(Probe):
         return super().forward(tokens) + (self.sometimes(self.embedding(tokens)).square().mean() if branch else 0)
 
 
+GATHER = "all_gather_single" if torch.__version__ >= "2.13" else "all_gather_into_tensor"
+
+
 def collectives_when_one_rank_branches(backend, node_size, may_differ):
     calls, rank, world = [], dist.get_rank(), dist.get_world_size()
 
     def recorded(name, call):
         def record(output, *args, **kwargs):
             if topology.fast is not None and kwargs.get("group") is topology.fast:
-                calls.append((name, output.numel() if name == "all_gather_single" else None))
+                calls.append((name, output.numel() if name == GATHER else None))
             return call(output, *args, **kwargs)
 
         return record
@@ -158,16 +160,16 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
         stack.enter_context(as_for_a_large_model())
         trainee = probe(backend, node_size, Branching())
         follower, topology = Follower(Branching(), trainee.optimizer), trainee.optimizer.engine.layout.topology
-        for name in ("all_to_all_single", "all_gather_single"):
+        for name in ("all_to_all_single", GATHER):
             stack.enter_context(mock.patch.object(dist, name, recorded(name, getattr(dist, name))))
-        starts = stack.enter_context(mock.patch.object(link, "swap", wraps=link.swap))
+        starts = stack.enter_context(link_hops(trainee))
         for step in range(6):
             parts = batch(step, 12).chunk(world)
             branches = [step in (2, 4) and (other == 0 or not may_differ) for other in range(world)]
             trainee.backward(lambda model, args=(parts[rank], branches[rank]): model(*args))
             trainee.step()
             follower.follow(sum(map(follower.model, parts, branches)) / world)
-    return calls, sorted(call.args[2] for call in starts.call_args_list), follower.distance(trainee.weights())
+    return calls, sorted(call.args[2:] for call in starts.call_args_list), follower.distance(trainee.weights())
 
 
 @cases("2", "3", "2x2")

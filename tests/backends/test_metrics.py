@@ -10,7 +10,7 @@ from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.comm.link import ProcessGroupLink
+from lowrank_core.links.process_group import ProcessGroupLink
 from lowrank_core.metrics import read_metrics
 from lowrank_tools.cli import main
 from lowrank_tools.training import models

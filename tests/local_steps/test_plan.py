@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.codec import wire_bytes
-from lowrank_core.method.wild import wild_nodes
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.planning.syncs import plan_syncs
 from lowrank_core.settings import read_settings
@@ -56,11 +55,3 @@ def test_the_budget_chooses_bits_and_windows(compression, bits, is_whole):
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(LowRankError, match=message):
         plan_for([(64, 64)], **settings)
-
-
-@pytest.mark.parametrize(
-    ("norms", "before", "wild"),
-    [([1, 1.2], 0, []), ([1, 30], 0, [1]), ([0, 1], 0, []), ([0.01, 1], 1, []), ([2e15, 1, 2e15], 0, [0, 2])],
-)
-def test_a_node_is_wild_only_beside_the_others_and_the_past(norms, before, wild):
-    assert wild_nodes(norms, before) == wild

@@ -6,12 +6,9 @@ import torch
 import torch.distributed as dist
 
 from lowrank_core import LowRankError
-from lowrank_core.comm import collectives, link
-from lowrank_core.comm.link import ProcessGroupLink
-from lowrank_core.comm.message import Message
 from lowrank_core.comm.owners import Owners
+from lowrank_core.comm.peers import Peers
 from lowrank_core.engine.passes import Habits
-from lowrank_core.errors import CommunicationError
 from lowrank_core.planning import parcels
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
@@ -21,41 +18,7 @@ from lowrank_tools.training import models
 from lowrank_tools.training.audit import as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
-from tests.layouts import cases, everything, identical, probe, train
-
-
-def round_trip(bits, largest_team):
-    torch.manual_seed(dist.get_rank())
-    message = Message(torch.tensor([dist.get_rank(), -dist.get_rank()], dtype=torch.float64))
-    values = [torch.randn(3, 7, 11), torch.randn(1, 500)]
-    for key, value in enumerate(values):
-        message.put(key, value.clone(), bits)
-    message.put("another width", torch.ones(1, 5), 16)
-    with (
-        mock.patch.object(link, "LARGEST_TEAM", largest_team),
-        mock.patch.object(link, "swap", wraps=link.swap) as swaps,
-    ):
-        across = ProcessGroupLink(dist.group.WORLD, torch.device("cpu"), torch.float32)
-        across.start(message, 0)
-        across.wait()
-    assert message.reply.header.tolist() == [dist.get_world_size() - 1, 0]
-    peers = {peer for call in swaps.call_args_list for peer in call.args[0]}
-    means, sent = zip(*map(message.read, (0, 1)))
-    return *(torch.cat([t.flatten() for t in tensors]) for tensors in (values, means, sent)), torch.tensor(len(peers))
-
-
-@pytest.mark.parametrize(("nodes", "largest_team", "peers"), [(2, 16, 1), (3, 16, 2), (4, 16, 3), (4, 2, 2), (6, 3, 3)])
-@pytest.mark.parametrize(("bits", "error"), [(2, 0.7), (4, 0.22), (32, 1e-6)])
-def test_all_get_the_same_mean_and_no_rounding_goes_unaccounted(ranks, nodes, largest_team, peers, bits, error):
-    given, means, sent, connections = map(torch.stack, zip(*ranks(nodes).run(round_trip, bits, largest_team)))
-    exact = given.mean(0)
-    assert (means == means[0]).all() and (means[0] - exact).norm() < error * exact.norm()
-    torch.testing.assert_close(sent.mean(0), means[0])
-    assert (connections == peers).all()
-
-
-def test_a_rank_of_256_nodes_has_30_peers():
-    assert link.team_sizes(256) == [16, 16] and link.team_sizes(34) == [2, 17] and link.hops(256) == 4
+from tests.layouts import cases, everything, identical, link_hops, probe, train
 
 
 def through_owners(count, turn):
@@ -117,7 +80,7 @@ def hops_before_the_step():
         trainee = probe("ddp", 2, Probe(layers=8))
     train(trainee, [0])
     parts = trainee.optimizer.engine.parts
-    with mock.patch.object(link, "swap", wraps=link.swap) as swaps:
+    with link_hops(trainee) as swaps:
         trainee.backward(lambda model: model(batch(dist.get_rank(), 4)))
         parts.background.wait()
         parts.link.wait()
@@ -149,23 +112,10 @@ def test_parcels_leave_at_even_intervals_and_the_embedding_takes_no_time():
     assert names == [{"h", "g"}, {"f", "e"}, {"d", "c"}, {"b", "a", "embedding"}]
 
 
-def order_of_posting():
-    me = dist.get_rank()
-    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as posted:
-        outgoing = {peer: torch.tensor([10 * me + peer]) for peer in range(3) if peer != me}
-        received = collectives.swap(outgoing, dist.group.WORLD)
-    return [transfer.op.__name__ for transfer in posted.call_args.args[0]], {k: int(v) for k, v in received.items()}
-
-
-def test_receives_are_posted_before_sends_so_that_both_directions_run_at_once(ranks):
-    for rank, (order, received) in enumerate(ranks(3).run(order_of_posting)):
-        assert order == ["irecv"] * 2 + ["isend"] * 2 and received == {k: 10 * k + rank for k in {0, 1, 2} - {rank}}
-
-
 def collectives_between_nodes(layers):
     with mock.patch.object(parcels, "PARCEL_BYTES", 50):
         trainee = probe("ddp", model=Probe(layers=layers), max_grad_norm=0.01)
-    with mock.patch.object(link, "swap", wraps=link.swap) as calls:
+    with link_hops(trainee) as calls:
         train(trainee, range(4))
     return calls.call_count / 4
 
@@ -180,10 +130,10 @@ def test_collectives_do_not_grow_with_the_matrices(ranks, world, hops):
 def drifting(backend, node_size):
     trainee = probe(backend, node_size, check_every=2)
     engine = trainee.optimizer.engine
-    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts:
+    with link_hops(trainee) as swaps:
         train(trainee, range(3))
-    ours = [call for call in broadcasts.call_args_list if call.args and call.args[0].dtype == torch.uint8]
-    assert not ours and not engine.stats.repairs
+    checks = [call.args[0] for call in swaps.call_args_list if "check of replicas" in call.args[2]]
+    assert [sent.nbytes for outgoing in checks for sent in outgoing.values()] == [8] and not engine.stats.repairs
     if engine.layout.topology.node == 1:
         engine.shards[-1].weight().add_(1e-6)
     train(trainee, [3])
@@ -196,16 +146,22 @@ def test_drifted_replicas_are_repaired(ranks, backend, world, node_size):
     assert all(repairs == 1 and identical(state, results[rank % 2][1]) for rank, (repairs, state) in enumerate(results))
 
 
-def broadcasts_at_start(backend, seed):
-    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts:
-        probe(backend, model=Probe(seed=seed * dist.get_rank()))
-    return sum(call.args[0].nbytes for call in broadcasts.call_args_list)
+def copied_at_start(backend, node_size, seed):
+    """Returns the bytes of weights that this rank sent to another node."""
+    model = Probe(seed=seed * dist.get_rank())
+    model.register_buffer("table", torch.full((3, 5), 1.0 + seed * dist.get_rank()).T)
+    with mock.patch.object(Peers, "swap", autospec=True, side_effect=Peers.swap) as swaps:
+        engine = probe(backend, node_size, model).optimizer.engine
+    assert identical([*model.parameters(), model.table], [*Probe(seed=0).parameters(), torch.ones(5, 3)])
+    across = [call.args[1] for call in swaps.call_args_list if call.args[0] is engine.layout.topology.counterparts]
+    return sum(sent.nbytes for outgoing in across for sent in outgoing.values())
 
 
-@pytest.mark.parametrize("backend", ["zero2", "ddp"])
-def test_start_up_broadcasts_weights_only_if_they_differ(ranks, backend):
-    assert ranks(2).run(broadcasts_at_start, backend, 0)[0] < 100
-    assert ranks(2).run(broadcasts_at_start, backend, 1)[0] > 40_000
+@cases("2", "2x2", backends=("zero2", "ddp"))
+def test_start_up_copies_rank_0s_weights_once_and_only_if_they_differ(ranks, backend, world, node_size):
+    whole = sum(param.nbytes for param in Probe().parameters())
+    assert max(ranks(world).run(copied_at_start, backend, node_size, 0)) < 100
+    assert 40_000 < sum(ranks(world).run(copied_at_start, backend, node_size, 1)) < 1.05 * whole
 
 
 def at_another_step(node_size):
@@ -221,24 +177,3 @@ def at_another_step(node_size):
 @pytest.mark.parametrize(("world", "node_size"), [(2, 1), (4, 2), (6, 2)])
 def test_a_message_of_another_step_is_an_error_on_every_rank_and_changes_nothing(ranks, world, node_size):
     assert all(ranks(world).run(at_another_step, node_size))
-
-
-def failure_of_the_link(cause, after_steps):
-    with pytest.raises(CommunicationError) as caught:
-        trainee = probe("ddp") if after_steps else None
-        with mock.patch.object(dist, "batch_isend_irecv", side_effect=RuntimeError(cause)):
-            train(trainee or probe("ddp"), [0])
-    return str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("cause", "after_steps", "diagnosis"),
-    [
-        ("Connection closed by peer", True, "lost a peer"),
-        ("NCCL error: invalid usage", True, "A collective failed"),
-        ("socketStartConnect: Connection timed out", False, "Allow all TCP between the nodes"),
-    ],
-)
-def test_a_failure_of_the_link_is_told_apart_and_keeps_its_cause(ranks, cause, after_steps, diagnosis):
-    for message in ranks(2).run(failure_of_the_link, cause, after_steps):
-        assert cause in message and diagnosis in message and ("lost a peer" in message) == ("peer" in cause)

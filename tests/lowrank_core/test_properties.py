@@ -1,6 +1,7 @@
 """Seeded properties over shapes, ranks, shard boundaries and settings."""
 
 import copy
+import itertools
 from itertools import pairwise
 from unittest import mock
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import fsdp_lowrank
 from lowrank_core import devices
 from lowrank_core.comm import codec
+from lowrank_core.links.message import Message
 from lowrank_core.method import refresh as method
 from lowrank_core.method.adam import rotate_second_moment
 from lowrank_core.method.norm_sketch import CountSketch, bucket_count, draw_hashes, folds_of
@@ -111,6 +113,21 @@ def test_zeros_among_other_numbers_arrive_as_zeros(bits):
     blocks = normal(0, 50, codec.BLOCK) * is_kept
     arrived = codec.decode(codec.encode(blocks, bits), bits, torch.float32)
     assert not arrived[~is_kept].any() and (arrived - blocks).norm() < 0.5 * blocks.norm()
+
+
+def peak_bytes(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8, 16])
+def test_encoding_peaks_at_8_bytes_an_element_with_the_input_or_its_padded_copy(bits):
+    blocks, message = normal(0, 4096, codec.BLOCK), Message("a test", torch.zeros(1))
+    limit = codec.ENCODING_BYTES * blocks.numel()
+    assert codec.ENCODING_BYTES == 8 and blocks.nbytes + peak_bytes(lambda: codec.encode(blocks, bits)) <= limit
+    assert blocks.nbytes < peak_bytes(lambda: message.put("uneven", blocks.view(1, -1)[:, 1:], bits)) <= limit
 
 
 def count_sketch(count, numel, seed):

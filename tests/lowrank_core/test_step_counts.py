@@ -29,7 +29,9 @@ def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
     steps = count("7b", backend)
     most = Counts.over(steps, max)
     assert most.kernels <= 4000 and most.node_collectives <= 120 and most.host_waits == 1 and most.link_hops == 8
-    assert Counts.over(steps, fmean).memory_bytes <= memory_bytes
+    mean = Counts.over(steps, fmean)
+    assert mean.memory_bytes <= memory_bytes and mean.link_copies == 2 * mean.link_hops
+    assert backend != "fsdp2" or (mean.kernels - mean.link_copies <= 3166 and mean.node_collectives <= 107)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowrank_core import devices
-from lowrank_core.comm import background, collectives
+from lowrank_core.comm import background
 from lowrank_core.engine import offload
 from lowrank_core.layout import gradients
 
@@ -110,16 +110,3 @@ def test_a_gradient_that_fsdp_hands_over_is_kept_from_the_allocator():
         for _ in range(2):
             source.add("weight", torch.ones(3, dtype=torch.bfloat16))
     assert recorded.call_count == 3 and source.share("weight").tolist() == [2, 2, 2]
-
-
-def test_collectives_are_sent_from_the_models_device_and_not_from_the_current_one():
-    with (
-        mock.patch.multiple(torch.distributed, is_initialized=lambda: True, get_backend=lambda: "nccl"),
-        mock.patch.multiple(
-            torch.accelerator, current_accelerator=lambda: torch.device("cuda"), current_device_index=lambda: 0
-        ),
-        mock.patch.object(collectives, "_model_device", None),
-    ):
-        assert collectives.collective_device() == torch.device("cuda", 0)
-        collectives.send_from(torch.device("cuda", 3))
-        assert collectives.collective_device() == torch.device("cuda", 3)

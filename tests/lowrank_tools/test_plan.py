@@ -159,6 +159,20 @@ def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
     assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
 
 
+def test_fp64_has_its_own_rate(plan):
+    flags = ["7b", "--link", "100Gbps", "--set", "rank=512", "--set", "rule=adam", "--device-fp64-tflops"]
+    fast, slow = (plan(*flags, tflops)["lowrank"]["step_seconds"] for tflops in (40, 0.5))
+    assert 0.15 < slow - fast < 0.6  # The refreshes take some 0.15 TFLOP of it.
+
+
+@pytest.mark.parametrize(("setting", "numbers"), [("rank=512", 32000 * 512), ("local_steps=2", 6.74e9 / 2 / 8)])
+def test_memory_counts_the_largest_message_that_a_rank_encodes(plan, setting, numbers):
+    flags = ["7b", "--link", "100Gbps", "--set", setting, "--set", "rule=adam", "--device-memory", "999GB"]
+    with mock.patch("lowrank_tools.planner.estimate.ENCODING_BYTES", 0):
+        without = plan(*flags)["lowrank"]["memory"]
+    assert plan(*flags)["lowrank"]["memory"] - without == pytest.approx(8 * numbers, rel=0.05)
+
+
 def test_offload_accumulation_and_long_sequences_cost_what_they_should(plan):
     flags = ["7b", "--link", "10Gbps", "--set", "compression=30", "--set", "rule=adam"]
     plain, offloaded = (plan(*flags, "--set", f"offload={value}")["lowrank"] for value in ("false", "true"))

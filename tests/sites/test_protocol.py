@@ -12,15 +12,11 @@ import torch
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.comm import codec
 from lowrank_core.layout.tokens import TokenCount
-from lowrank_core.planning.selection import Parameter
-from lowrank_core.planning.syncs import plan_syncs
 from lowrank_core.settings import read_settings
 from lowrank_core.sites import election, timing
 from lowrank_core.sites.channel import FAILURES, FRAME_BYTES, Channel, Listener, Refused, dial
-from lowrank_core.sites.log import Entry, Head, Log, Offer, Slot, Verdict
-from lowrank_core.sites.payloads import Payloads, as_tensor
+from lowrank_core.sites.log import Entry, Head, Log, Slot, Verdict
 from lowrank_tools.cli import main
 from lowrank_tools.training.launch import free_port
 from lowrank_tools.training.probe import Probe, batch
@@ -103,25 +99,10 @@ def test_all_else_is_refused(how, arrived, error):
     assert whole == [True] * arrived and isinstance(last, error)
 
 
-def test_the_mean_is_weighted_by_tokens_and_leaves_wild_offers_out():
-    plan = plan_syncs([Parameter("w", (64, 8))], read_settings({"local_steps": 1, "wire_bits": 32}), 4)
-    payloads, slot = Payloads(plan, 0), Slot(False, 1)
-
-    def offer(name, value, tokens, norm=1.0):
-        payload = bytearray(codec.encode(torch.full((8, 64), value), 32).numpy())
-        return Offer(name, name, slot, tokens, norm, None, 0, 1, payload)
-
-    verdict, mean = payloads.average(slot, [offer("a", 1.0, 300), offer("b", 5.0, 100), offer("c", 9e9, 1, 1e9)], 0)
-    assert (verdict.accepted, verdict.wild) == (["a", "b"], ["c"])
-    assert as_tensor(mean).view(torch.float32).tolist() == [2.0] * 512
-    with pytest.raises(Refused):
-        payloads.size(Slot(True, -1))
-
-
 def test_the_log_keeps_what_a_replay_is_worth_and_what_is_still_needed():
     log = Log(Head(0, 0, "start"))
     for step in range(1, 11):
-        log.append(Entry.after(log.held, Verdict(Slot(False, step), ["a"], [], 1.0), bytes(10)))
+        log.append(Entry.after(log.held, Verdict(Slot(False, step), ["a"], [], 1.0, None), bytes(10)))
     log.released = 8
     log.drop_unreleased()
     log.trim(30, needed_after=2)

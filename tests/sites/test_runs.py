@@ -163,6 +163,30 @@ def test_the_newest_checkpoint_wins_over_an_older_one_and_over_fresh_weights(sit
     assert min(row["step"] for row in journal.rows("step")[before:]) > 50 and journal.disagreements() == 0
 
 
+def end_with_a_delta_of_one(folder, settings, is_late):
+    """At a rate of zero, so that nothing else moves the weights."""
+    trainee = prepare(Probe(), Setup("ddp", SETTINGS | settings | {"lr": 0.0, "site_timeout": 1, "wire_bits": 32}))
+    optimizer, before = trainee.optimizer, whole_weights(trainee.optimizer.engine)
+    while optimizer.stats.sites < 2 or optimizer.stats.run_steps % 20:
+        time.sleep(0.05)
+        train_step(trainee, batch(0, 8))
+    for shard in optimizer.engine.shards:
+        shard.weight().sub_(1)
+    while is_late and not (folder / "end").exists():
+        time.sleep(0.05)
+    optimizer.synchronize()
+    (folder / "end").touch()
+    moved = torch.cat([(before[name] - after).flatten() for name, after in whole_weights(optimizer.engine).items()])
+    trainee.close()
+    return float(moved.min()), float(moved.max())
+
+
+def test_a_site_that_is_late_for_the_last_average_does_not_add_its_delta_to_it(sites, tmp_path):
+    for node in (0, 1):
+        sites.launch(node).start(end_with_a_delta_of_one, tmp_path, sites.settings(node), node == 1)
+    assert results(sites, (0, 1)) == [pytest.approx((1, 1), abs=1e-4)] * 2
+
+
 def be_refused(folder, settings, secret, width):
     os.environ["LOWRANK_SECRET"] = secret or os.environ["LOWRANK_SECRET"]
     trainee = prepare(Probe(width=width), Setup("ddp", SETTINGS | settings))

@@ -3,16 +3,16 @@
 Every node decodes the same bytes and adds them in the same order, so replicas get the same bits.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lowrank_core.comm import codec
+from lowrank_core.devices import used_on_this_stream
 from lowrank_core.spans import Span, ceil_div, pad_to
-
-from . import codec
 
 Encoded = dict[int, Tensor]
 """For each number of bits, (blocks, bytes)."""
@@ -29,7 +29,9 @@ class Rounding(NamedTuple):
 @dataclass
 class Reply:
     header: Tensor
-    """The largest of all nodes' headers, entry by entry."""
+    """The largest of all nodes' headers, entry by entry, in host memory."""
+    participants: Sequence[int]
+    """The nodes whose messages are in the mean."""
     theirs: Encoded | None = None
     """Between two nodes: the other's message."""
     mean: Encoded | None = None
@@ -40,6 +42,7 @@ class Reply:
 class _Entry(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device
     bits: int
     blocks: Span
 
@@ -47,9 +50,9 @@ class _Entry(NamedTuple):
 class Message:
     """`put` every tensor, let a link fill in `reply`, then `read`. Counterparts put the same shapes in one order."""
 
-    def __init__(self, header: Tensor) -> None:
-        """`header` is a few numbers, which travel as they are."""
-        self.header = header
+    def __init__(self, name: str, header: Tensor) -> None:
+        """`name` tells the user the step and the phase. `header` is a few numbers, which travel as they are."""
+        self.name, self.header = name, header
         self.reply: Reply | None = None
         self._entries: dict[Hashable, _Entry] = {}
         self._parts: dict[int, list[Tensor]] = {}
@@ -59,7 +62,7 @@ class Message:
         blocks_each = ceil_div(values.shape[1:].numel(), codec.BLOCK)
         blocks = pad_to(values.flatten(1), blocks_each * codec.BLOCK).reshape(-1, codec.BLOCK)
         first = sum(map(len, self._parts.get(bits, [])))
-        self._entries[key] = _Entry(values.shape, values.dtype, bits, Span(first, first + len(blocks)))
+        self._entries[key] = _Entry(values.shape, values.dtype, values.device, bits, Span(first, first + len(blocks)))
         if len(blocks):
             self._parts.setdefault(bits, []).append(codec.encode(blocks, bits))
 
@@ -73,11 +76,13 @@ class Message:
         assert self.reply is not None
         entry = self._entries[key]
         if not entry.blocks.length:
-            nothing = self.header.new_empty(entry.shape, dtype=entry.dtype)
+            nothing = torch.empty(entry.shape, dtype=entry.dtype, device=entry.device)
             return nothing, nothing
 
         def decoded(encoded: Encoded) -> Tensor:
-            return codec.decode(encoded[entry.bits][entry.blocks.slice], entry.bits, entry.dtype)
+            # The link has allocated the reply on its own stream, where it may be at work on later messages.
+            blocks = used_on_this_stream(encoded[entry.bits])
+            return codec.decode(blocks[entry.blocks.slice], entry.bits, entry.dtype)
 
         sent = decoded(self.encoded())
         if self.reply.theirs is not None:
@@ -87,7 +92,8 @@ class Message:
         for rounding in self.reply.roundings:
             common = rounding.blocks.overlap(entry.blocks)
             if rounding.bits == entry.bits and common.length:
-                common.within(entry.blocks).of(sent).sub_(common.within(rounding.blocks).of(rounding.values))
+                rounded_off = common.within(rounding.blocks).of(used_on_this_stream(rounding.values))
+                common.within(entry.blocks).of(sent).sub_(rounded_off)
         return _shaped(mean, entry.shape), _shaped(sent, entry.shape)
 
 
