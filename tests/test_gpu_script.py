@@ -2,20 +2,58 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from benchmarks.harness import gpu_launches
+from benchmarks.harness.deadline import Command, capture_until
+
 ROOT = Path(__file__).parents[1]
+MISSING = ("deepspeed", "hjson", "filetype", "backports", "pyarrow", "hypothesis", "matplotlib", "accelerate", "psutil")
+
+
+def on_a_bare_machine(folder, *arguments):
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({MISSING}))\n")
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    return subprocess.run(
+        [ROOT / "scripts/gpu", *arguments], env=environment, cwd=folder, capture_output=True, text=True
+    )
 
 
 @pytest.mark.slow
-def test_the_smoke_run_makes_every_table_without_deepspeed_and_leaves_the_docs_alone(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(deepspeed=None, hjson=None)\n")
-    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+def test_the_smoke_run_makes_every_table_on_a_bare_machine_and_leaves_the_docs_alone(tmp_path):
     before = (ROOT / "docs/gpu.md").read_text(encoding="utf-8")
-    done = subprocess.run([ROOT / "scripts/gpu", "--smoke"], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    assert re.findall(r"^(\w+)\n\| ", done.stdout, re.MULTILINE) == re.findall(r"<!-- gpu: (\w+) -->", before)
-    assert "| 1 passed" in done.stdout and done.stdout.count("| `micro`") == 6 and "| lowrank, Muon |" in done.stdout
+    done = on_a_bare_machine(tmp_path, "--smoke", "--output", "new/tables")
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    parts = re.findall(r"<!-- gpu: (\w+) -->", before)
+    assert re.findall(r"^(\w+): On CPU", done.stdout, re.MULTILINE) == parts and parts[0] == "example"
+    written = "".join((tmp_path / f"new/tables/{part}.md").read_text(encoding="utf-8") for part in parts)
+    assert re.findall(r"^\|.*", written, re.MULTILINE) == re.findall(r"^\|.*", done.stdout, re.MULTILINE)
+    assert re.search(r"\| loss [23]\.\d+, 3\d× fewer", written) and "| 1 passed" in written
+    assert written.count("| `micro`") == 6 and "| lowrank, Muon |" in written
     assert (ROOT / "docs/gpu.md").read_text(encoding="utf-8") == before
+
+
+def test_a_part_that_runs_out_of_time_is_stopped_and_fails(tmp_path):
+    done = on_a_bare_machine(tmp_path, "step", "--smoke", "--seconds", "6.5")
+    assert done.returncode == 1 and "'step' was stopped" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_command_that_will_not_stop_is_killed_with_its_children_and_its_output_is_kept():
+    stubborn = Command(["bash", "-c", "trap '' INT; sleep 600 & echo $!; wait"])
+    status, printed = capture_until(time.monotonic() + 1, [stubborn])
+    assert status is None
+    assert not psutil.pid_exists(int(printed)) or psutil.Process(int(printed)).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+def test_the_launch_as_two_machines_trains_the_example():
+    commands = gpu_launches.as_two_machines("examples/fsdp_loop.py")
+    status, printed = capture_until(time.monotonic() + 300, commands)
+    assert status == 0 and printed.count("× fewer bytes") == 2 and "2 × 1 ranks" in printed
+    assert len({command.environment["NCCL_HOSTID"] for command in commands}) == 2

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -24,24 +24,21 @@ CASES = [("1b", 1, 1), ("7b", 4, 8)]
 LAYOUTS = {"FSDP2": ("fsdp2", "adam"), "ZeRO": ("zero", "adam"), "FSDP2, Muon": ("fsdp2", "muon")}
 
 
-def table(smoke: bool) -> list[dict[str, str]]:
-    device, rows = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
+def table(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     for model, nodes, node_size in [("micro", 1, 1), ("micro", 4, 2)] if smoke else CASES:
         parameters = describe_model(model).parameters
         passes = _forward_and_backward(model, device, *((64, 32) if smoke else (TOKENS, SEQUENCE_LENGTH)))
         adamw = _fused_adamw(parameters, node_size, device)
         for label, (backend, rule) in LAYOUTS.items():
             start_up, step = _lowrank(parameters, backend, rule, nodes, node_size, device)
-            rows.append(
-                {
-                    "Model": f"`{model}`, {'whole' if node_size == 1 else f'a rank of {nodes} × {node_size}'}, {label}",
-                    "Start-up": units.duration(start_up),
-                    "Step": units.duration(step),
-                    "Over fused AdamW's": f"{step / adamw:.1f}×",
-                    "Over forward and backward": f"{step / passes:.1%}",
-                }
-            )
-    return rows
+            yield {
+                "Model": f"`{model}`, {'whole' if node_size == 1 else f'a rank of {nodes} × {node_size}'}, {label}",
+                "Start-up": units.duration(start_up),
+                "Step": units.duration(step),
+                "Over fused AdamW's": f"{step / adamw:.1f}×",
+                "Over forward and backward": f"{step / passes:.1%}",
+            }
 
 
 def _seconds(work: Callable[[], Any], device: torch.device) -> float:
@@ -110,7 +107,4 @@ def _loopback() -> Patches:
         incoming[:common] = outgoing[:common]
         incoming[common:] = 0
 
-    def swap(outgoing: dict[int, Tensor], group: Any, tag: int) -> dict[int, Tensor]:
-        return {peer: tensor.clone() for peer, tensor in outgoing.items()}
-
-    return stand_in_collectives(gather, reduce, all_to_all, swap)
+    return stand_in_collectives(gather, reduce, all_to_all)
