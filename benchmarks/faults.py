@@ -139,7 +139,7 @@ def endure(steps: int) -> dict[str, Any]:
         loss = train_step(trainee, batch(step, 8))
         if step + 1 in (steps // 10, steps):
             memory.append(resident("VmRSS"))
-    sums = torch.stack([checksum(tensor) for tensor in trainee.optimizer.engine.shared_state()]).tolist()
+    sums = torch.stack([checksum(tensor) for tensor in trainee.optimizer.engine.strategy.replicated_state()]).tolist()
     return {"sums": sums, "growth": memory[1] - memory[0], "loss": loss}
 
 

@@ -44,8 +44,7 @@ def measure(name: str) -> dict[str, Any]:
     model = build()
     optimizer = fsdp_lowrank.wrap(model)
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
-    state = [each.held for batch in engine.parts.batches for each in batch.states]
-    state += engine.residuals().values()
+    state = [values for fields in engine.strategy.fields().values() for _, values in fields.values()]
     return {
         "parameters": sum(param.numel() for param in model.parameters()),
         "operations": step_cost([shard.info for shard in engine.shards], engine.plan, 1, False).matmul_operations,

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import deepspeed
+import numpy as np
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
@@ -21,6 +22,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
 
+from lowrank_core._torch import after_this_backward
 from lowrank_core.announce import check_release
 from lowrank_core.comm.collectives import Group
 from lowrank_core.patches import Patches
@@ -35,11 +37,24 @@ def install(engine_class: Any) -> None:
     def initialize(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         config = given["config_class"]._param_dict
-        if engine_class.wanted(config, given.get("optimizer")):
+
+        def turn(optimizer: Any) -> None:
             is_plain, self.__class__ = type(self) is DeepSpeedEngine, engine_class
             check_release("deepspeed", deepspeed.__version__)
             _set_device(given["args"])
-            engine_class.check(config, given.get("optimizer"), given.get("mpu"), given.get("mesh_device"), is_plain)
+            engine_class.check(config, optimizer, given.get("mpu"), given.get("mesh_device"), is_plain)
+
+        def configure_what_is_made(factory: Callable[..., Any], model_parameters: Any) -> None:
+            """A function that makes the optimizer shows its kind only once DeepSpeed has called it."""
+            del self._configure_optimizer
+            if engine_class.wanted(config, optimizer := factory(model_parameters)):
+                turn(optimizer)
+            self._configure_optimizer(optimizer, model_parameters)
+
+        if engine_class.wanted(config, given.get("optimizer")):
+            turn(given.get("optimizer"))
+        elif callable(given.get("optimizer")):
+            self._configure_optimizer = configure_what_is_made
         if given.get("optimizer") is not None or config.get("optimizer"):
             engine_class.make_way_for(config, given["model"])
         stock(self, *args, **kwargs)
@@ -69,6 +84,7 @@ class EngineSeams(DeepSpeedEngine):
     quantizer = None
     """Before 0.20, the step asks for this and for a `compression_scheduler`."""
     is_collected = False
+    _manual_backward_expected: bool
 
     @property
     def config_dict(self) -> dict[str, Any]:
@@ -97,6 +113,15 @@ class EngineSeams(DeepSpeedEngine):
         self.torch_autocast_z0_gradscaler = None
         if hasattr(self, "_configure_compression_scheduler"):
             self.compression_scheduler = self._configure_compression_scheduler()
+
+    def _backward_prologue(self) -> None:
+        """As with ZeRO's optimizers, a script may call `loss.backward()`, and one loss may reach several engines."""
+        self._support_torch_style_backward = True
+        super()._backward_prologue()
+        if not self._running_engine_backward:
+            self.check_scaling(self._manual_backward_expected)
+            self._manual_backward_expected = False
+            after_this_backward(self._backward_epilogue)
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
         self.before_step()
@@ -147,6 +172,12 @@ class EngineSeams(DeepSpeedEngine):
             "ds_version": deepspeed.__version__,
         }
 
+    def data_state(self) -> dict[str, Any]:
+        """Return the objects that have a place in the data, by their keys in stock's checkpoints."""
+        has_sampler = self.training_dataloader is not None and self.curriculum_learning_enabled()
+        sampler = {"data_sampler": self.training_dataloader.data_sampler} if has_sampler else {}
+        return sampler | ({"random_ltd": self.random_ltd_scheduler} if self.random_ltd_enabled() else {})
+
     def copy_recovery_scripts(self, folder: str) -> None:
         self._copy_recovery_script(folder)
 
@@ -159,7 +190,7 @@ def gather_after_current_stream(coordinator: Any) -> None:
 
 
 def release_leftovers(coordinator: Any) -> None:
-    """Of gathered weights, after a backward pass. In older releases, the step alone does that."""
+    """Release the gathered weights after a backward pass. In older releases, the step alone does that."""
     if hasattr(coordinator, "release_backward_leftovers"):
         coordinator.release_backward_leftovers()
 
@@ -169,43 +200,61 @@ def around_gathered_parameters(
 ) -> None:
     """For each `GatheredParameters` with a `modifier_rank`. `starting` gives the rank that DeepSpeed is told."""
 
+    class Edit(deepspeed.zero.GatheredParameters):
+        def __exit__(self, *exception: Any) -> None:
+            super().__exit__(*exception)
+            if self.enabled:
+                finishing(*self.lowrank_edit)
+
     @patches.around(deepspeed.zero.GatheredParameters, "__init__")
     def initialize(stock: Any, self: Any, params: Any, modifier_rank: Any = None, *args: Any, **kwargs: Any) -> None:
         if modifier_rank is not None and isinstance(params, Iterable):
             params = [params] if isinstance(params, Tensor) else list(params)
-            self.lowrank_edit = params, modifier_rank
+            self.__class__, self.lowrank_edit = Edit, (params, modifier_rank)
             modifier_rank = starting(params, modifier_rank)
         stock(self, params, modifier_rank, *args, **kwargs)
 
-    @patches.around(deepspeed.zero.GatheredParameters, "__exit__")
-    def finish(stock: Any, self: Any, *exception: Any) -> None:
-        stock(self, *exception)
-        if self.enabled and hasattr(self, "lowrank_edit"):
-            finishing(*self.lowrank_edit)
+
+class _Answers:
+    """It stands for one of ZeRO's objects or functions on a parameter. A pickle of the parameter has None there."""
+
+    def __init__(self, default: Callable[..., Any], **methods: Callable[..., Any]) -> None:
+        self.default, self.methods = default, methods
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.default(*arguments)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return self.methods.get(method, self.default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
-def answer_for_fragments(answer: Callable[[Any], Any], patches: Patches) -> None:
-    """DeepSpeed's `safe_get_*` and `safe_set_*` look for these on a parameter. `answer` raises AttributeError, or gives
-    what stands in for ZeRO's optimizer. Parameters that have the attribute themselves keep theirs."""
+def answer_safe_functions(
+    param: Any, get_gradient: Callable[[], Any], set_gradient: Callable[[Tensor], None], refuse: Any, patches: Patches
+) -> None:
+    """Give a parameter what ZeRO gives it for DeepSpeed's `safe_get_*` and `safe_set_*`.
 
-    class Lookup:
-        def __init__(self, method: str | None = None) -> None:
-            self._method = method
-
-        def __get__(self, param: Any, kind: type) -> Any:
-            if param is None:
-                return self
-            return answer(param) if self._method is None else getattr(answer(param), self._method)
-
-    for name in ("_z3_optimizer", "_hp_mapping"):
-        patches.replace(nn.Parameter, name, Lookup())
-    for name in ("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad"):
-        patches.replace(nn.Parameter, name, Lookup(name))
+    Below stage 3, those that get weights or moments give None for what is not there.
+    """
+    if is_partitioned(param):
+        get, put = lambda param: get_gradient(), lambda value, param: set_gradient(value)
+        attributes = {"_z3_optimizer": _Answers(refuse, get_fp32_grad_for_param=get, set_fp32_grad_for_param=put)}
+    else:
+        nothing = _Answers(lambda *arguments: None)
+        attributes = {"_hp_mapping": _Answers(refuse), "_hp_grad": nothing}
+        attributes |= {"get_full_hp_grad": _Answers(get_gradient), "set_full_hp_grad": _Answers(set_gradient)}
+        attributes |= {"get_full_hp_param": nothing, "set_full_hp_param": _Answers(refuse)}
+    for name, value in attributes.items():
+        patches.replace(param, name, value)
 
 
 def allowing_own_classes() -> AbstractContextManager[None]:
-    """For reading stock DeepSpeed's files with `weights_only`."""
-    return torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler, fragment_address])
+    """For reading stock DeepSpeed's files with `weights_only`. Its data sampler saves NumPy's arrays and numbers."""
+    of_numpy: list[Any] = [np.ndarray, np.dtype, np.zeros(1).__reduce__()[0], np.int64(0).__reduce__()[0]]
+    of_numpy += [type(np.dtype(kind)) for kind in ("uint16", "uint32", "int32", "int64", "uint64", "float64")]
+    return torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler, fragment_address, *of_numpy])
 
 
 @contextmanager
@@ -239,7 +288,7 @@ def partition_group_of(param: Any) -> Any:
 
 
 def held_length(param: Any) -> int:
-    """Of this rank's partition, without its padding."""
+    """Return the length of this rank's partition, without its padding."""
     return even_share(param.ds_numel, param.ds_process_group.size(), param.ds_process_group.rank()).length
 
 

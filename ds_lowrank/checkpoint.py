@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowrank_core import LowRankError
@@ -22,6 +23,7 @@ from . import stock_checkpoint
 from .stock_checkpoint import MODEL_FILE, NOT_STOCK
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_ARRAY = "numpy"
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -55,7 +57,7 @@ def save(
 
 
 def _files(engine: Any, client_state: dict[str, Any], exclude_frozen_parameters: bool) -> dict[str, dict[str, Any]]:
-    """Collective. This rank's, by name."""
+    """Collective. Return this rank's files, by name."""
     optimizer, layout = engine.optimizer, engine.optimizer.engine.layout
     record = rank_record(optimizer, client_state, frozen=not exclude_frozen_parameters)
     record["deepspeed"] = {
@@ -64,6 +66,7 @@ def _files(engine: Any, client_state: dict[str, Any], exclude_frozen_parameters:
         "loss_scaler": {k: v for k, v in vars(optimizer.loss_scaler).items() if k in _SCALER}
         if optimizer.loss_scaler
         else {},
+        "data": {key: _without_arrays(each.state_dict()) for key, each in engine.data_state().items()},
     }
 
     # zero_to_fp32.py joins the ranks' slices of each group. Every parameter is a group, and only one copy may count.
@@ -152,5 +155,25 @@ def _load(
 def _resume_counting(engine: Any, counters: dict[str, int], saved: dict[str, Any], scheduler_too: bool) -> None:
     for name, value in counters.items():
         setattr(engine, name, value)
+    for key, each in engine.data_state().items():
+        if (state := saved.get("data", saved).get(key)) is not None:
+            each.load_state_dict(_with_arrays(state))
     if scheduler_too and engine.lr_scheduler and saved.get("lr_scheduler"):
         engine.lr_scheduler.load_state_dict(saved["lr_scheduler"])
+
+
+def _without_arrays(value: Any) -> Any:
+    """A file that holds NumPy's arrays would not load with `weights_only`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return {_ARRAY: value.tolist(), "dtype": str(value.dtype)}
+    if isinstance(value, dict):
+        return {key: _without_arrays(each) for key, each in value.items()}
+    return type(value)(map(_without_arrays, value)) if isinstance(value, list | tuple) else value
+
+
+def _with_arrays(value: Any) -> Any:
+    if isinstance(value, dict) and _ARRAY in value:
+        return np.array(value[_ARRAY], value["dtype"])[()]
+    if isinstance(value, dict):
+        return {key: _with_arrays(each) for key, each in value.items()}
+    return type(value)(map(_with_arrays, value)) if isinstance(value, list | tuple) else value

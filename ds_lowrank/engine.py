@@ -7,19 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowrank_core import LowRankError
+from lowrank_core._torch import hooks_of
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
 from lowrank_core.deepspeed_config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
-from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon
+from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon, without_adam_keys
 from lowrank_core.layout.shard import Layout
 from lowrank_core.layout.unsharded import unsharded_layout
-from lowrank_core.optimizer import adamw_groups
+from lowrank_core.patches import Patches
 
-from . import _deepspeed, checkpoint
+from . import _deepspeed, checkpoint, weights_api
 from .optimizer import LowRankAdam
 from .stage3 import is_partitioned_in_nodes, partition_group, stage3_layout
 
@@ -28,6 +30,21 @@ def _not_replaceable(kind: str) -> LowRankError:
     return LowRankError(
         f"lowrank takes the place of AdamW or of DeepSpeed's Muon, and this script uses {kind}. Switch it to AdamW."
     )
+
+
+def _before_forward(optimizer: LowRankAdam, module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        optimizer.before_forward()
+
+
+def _add_up_in_fp32(param: Tensor, patches: Patches) -> None:
+    def set_dtype(dtype: torch.dtype) -> None:
+        gradient, param.grad = param.grad, None
+        param.grad_dtype = dtype
+        param.grad = None if gradient is None else gradient.to(dtype)
+
+    set_dtype(torch.float32)
+    patches.callback(set_dtype, param.dtype)
 
 
 _engines: "weakref.WeakKeyDictionary[LowRankEngine, None]" = weakref.WeakKeyDictionary()
@@ -107,9 +124,20 @@ class LowRankEngine(_deepspeed.EngineSeams):
         topology = from_node_size(optimizer.settings.node_size)
         if self.zero_optimization_partition_weights():
             layout = stage3_layout(self.module, trained, topology, self.config_dict, self.device, optimizer.settings)
-            return replace(layout, reshard=self.before_step, weights_changed=lambda _: self.weights_were_written())
-        name, passes = f"DeepSpeed ZeRO-{int(self.zero_optimization_stage())}", self.gradient_accumulation_steps()
-        return unsharded_layout(self.module, trained, topology, name, self._is_syncing, passes)
+            layout = replace(layout, reshard=self.before_step, weights_changed=lambda _: self.weights_were_written())
+        else:
+            options: dict[str, Any] = {"name": f"DeepSpeed ZeRO-{int(self.zero_optimization_stage())}"}
+            options |= {"passes": self.gradient_accumulation_steps()}
+            takes_gradients = self.zero_optimization_partition_gradients()
+            layout = unsharded_layout(self.module, trained, topology, takes_gradients=takes_gradients, **options)
+        if layout.gradients.are_visible:
+            layout.gradients.skips_unused, layout.gradients.is_syncing = False, lambda name: self._is_syncing()
+            layout.patches.before_forward(self.module, partial(_before_forward, optimizer))
+            for shard in layout.shards if self.gradient_accumulation_steps() > 1 else ():
+                if shard.param.element_size() < 4:  # A sum in 16 bits stops growing after a few hundred terms.
+                    _add_up_in_fp32(shard.param, layout.patches)
+        weights_api.answer_safe_functions(optimizer, layout)
+        return layout
 
     def _make_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
         given = given(model_parameters) if callable(given) else given
@@ -124,10 +152,11 @@ class LowRankEngine(_deepspeed.EngineSeams):
             return LowRankAdam(muon.groups(model_parameters, self._hidden_matrices()), **muon.settings)
         if kind.lower() not in ("adamw", "adam", NAME.lower()):
             raise _not_replaceable(kind)
-        return LowRankAdam(model_parameters, **params)
+        is_deepspeeds_adam = kind.lower() != NAME.lower() and not params.get("torch_adam")
+        return LowRankAdam(model_parameters, **({"weight_decay": 0.0} if is_deepspeeds_adam else {}) | params)
 
     def _in_place_of(self, given: Any) -> LowRankAdam:
-        """The groups stay the same objects, so an LR scheduler that was made for them still works."""
+        """Both have the same groups, state and hooks, so the script can go on using the one that it made."""
         kind, settings = type(given).__name__, self.imposed or {}
         if kind == "MuonWithAuxAdam":
             for group in given.param_groups:
@@ -135,7 +164,12 @@ class LowRankEngine(_deepspeed.EngineSeams):
             settings = MuonParams(settings).settings
         elif kind.lower() not in ("adamw", "fusedadam", "deepspeedcpuadam"):
             raise _not_replaceable(kind)
-        return LowRankAdam(adamw_groups(given), **settings)
+        without_adam_keys({"adam_w_mode": bool(getattr(given, "adam_w_mode", True))})
+        optimizer = LowRankAdam(given.param_groups, **settings)
+        optimizer.defaults |= given.defaults
+        vars(optimizer).update(hooks_of(given))
+        given.state, given.param_groups = optimizer.state, optimizer.param_groups
+        return optimizer
 
     def _hidden_matrices(self) -> set[Tensor]:
         named = self.module.named_parameters()
@@ -152,6 +186,16 @@ class LowRankEngine(_deepspeed.EngineSeams):
             self.losses: Any = logged + result.detach()
         return result
 
+    def scale(self, loss: Tensor) -> Tensor:
+        return super().scale(loss.float() * self.optimizer.cur_scale)
+
+    def check_scaling(self, was_scaled: bool) -> None:
+        """For a backward pass that the script has started by itself."""
+        if self.optimizer.loss_scaler and not was_scaled:
+            raise LowRankError(
+                "In fp16 the loss must be scaled. Call engine.backward(loss), or engine.scale(loss).backward()."
+            )
+
     def allreduce_gradients(self, bucket_size: int = 0) -> None:
         """DeepSpeed calls this at the end of each backward pass."""
         self.optimizer.engine.backward_ended()
@@ -167,16 +211,14 @@ class LowRankEngine(_deepspeed.EngineSeams):
             self._inside_no_sync = was_inside
 
     def _is_syncing(self) -> bool:
-        """Stages 0 and 1 may hold a whole gradient back, as stock's do. Later stages never have room for one."""
-        holds_back = self._inside_no_sync or self.is_before_manual_boundary
-        return self.zero_optimization_partition_gradients() or not holds_back
+        return not self._inside_no_sync and not self.is_before_manual_boundary
 
     def clip_fp32_gradients(self) -> None:
         """The optimizer clips."""
 
     def zero_grad(self) -> None:
-        super().zero_grad()
         self.optimizer.zero_grad()
+        super().zero_grad()
 
     def before_step(self) -> None:
         """Weights are about to be read or written in their partitions: gathered copies would go stale."""
@@ -217,7 +259,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
         _engines.pop(self, None)
         if optimizer := self.__dict__.get("optimizer"):
             if self.is_collected:  # Other ranks collect theirs at other times.
-                optimizer.let_go()
+                optimizer.release_model()
             optimizer.detach()
         if self.coordinator:
             self.coordinator.destroy()

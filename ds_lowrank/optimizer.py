@@ -1,13 +1,24 @@
 """LowRankAdam: the core's optimizer, with the loss scaling and the attributes that a DeepSpeed engine expects."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from lowrank_core.deepspeed_params import without_adam_keys
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.patches import LIBRARY_PATCHES
 
 from . import _huggingface, weights_api
+
+
+class InnerOptimizer(torch.optim.Optimizer):
+    """Another face of a LowRankAdam, with no optimizer inside it."""
+
+    def __init__(self, outer: "LowRankAdam") -> None:
+        vars(self).update(vars(outer), lowrank=outer)
+        for name in ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group"):
+            setattr(self, name, getattr(outer, name))
 
 
 class LowRankAdam(LowRankOptimizer):
@@ -27,7 +38,7 @@ class LowRankAdam(LowRankOptimizer):
     def follow(self, loss_scaler: Any, partitions_gradients: bool) -> None:
         """For the engine, once it has bound this optimizer."""
         self.loss_scaler, self._keeps_micro_batches = loss_scaler, partitions_gradients
-        self.engine.expect_loss_scale(self.cur_scale)
+        self.engine.expected_loss_scale = self.cur_scale
         self._let_go_of_accelerate()
 
     def _patch_libraries(self) -> None:
@@ -44,13 +55,17 @@ class LowRankAdam(LowRankOptimizer):
 
     loss_scale = cur_scale
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    @property
+    def optimizer(self) -> "InnerOptimizer":
+        """ZeRO's optimizers have the script's inside them, and scripts look for its groups and its state there."""
+        return InnerOptimizer(self)
+
+    def _begin_commit(self, skips: bool = False) -> None:
         self._loss_scale = self.cur_scale
-        loss = super().step(closure)
-        if self.loss_scaler:
+        super()._begin_commit(skips)
+        if self.loss_scaler and self._is_a_step:
             self.loss_scaler.update_scale(self.step_was_skipped)
-            self.engine.expect_loss_scale(self.cur_scale)
-        return loss
+            self.engine.expected_loss_scale = self.cur_scale
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Under ZeRO-2 and 3 it changes nothing, as with stock's optimizers: only a step uses gradients up."""

@@ -13,8 +13,9 @@ from lowrank_core.comm.agreement import require_agreement
 from lowrank_core.comm.collectives import Group, world_rank, world_size
 from lowrank_core.comm.groups import group_of_one, shared_group
 from lowrank_core.comm.topology import Topology, consecutive_nodes, spanning_warning
-from lowrank_core.layout.builder import build_layout, persistent_buffers, whole_gradients
+from lowrank_core.layout.builder import build_layout, persistent_buffers, reduction_in_node
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.layout.taken import TakenGradients
 from lowrank_core.links.repair import reconcile_buffers
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.settings import Settings
@@ -52,8 +53,8 @@ def stage3_layout(
         span = topology.share(info.numel) if hybrid else even_share(info.numel, world_size(), world_rank())
         shards.append(Shard(info, param, span, partial(_weight, param, span), topology.share(info.numel)))
     taken = [shard for shard in shards if shard.param in trained]
-    dtypes = {shard.name: shard.param.dtype for shard in taken}
-    gradients = whole_gradients(taken, dtypes, topology, device, lockstep=True)
+    gradients = TakenGradients(*reduction_in_node(taken, topology, device))
+    gradients.lockstep = True
     dtype = max(taken or shards, key=lambda shard: shard.info.numel).param.dtype
     identities = list(map(id, infos))
     layout = build_layout(

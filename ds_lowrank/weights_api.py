@@ -1,12 +1,16 @@
 """DeepSpeed's functions for reading and editing what ZeRO holds, where lowrank holds it instead."""
 
-from typing import Any, NoReturn
+import weakref
+from functools import partial
+from typing import Any, NoReturn, cast
 
 from torch import Tensor
 
 from lowrank_core import LowRankError, watch
 from lowrank_core.comm.groups import shared_peers
 from lowrank_core.comm.topology import Topology, consecutive_nodes
+from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.layout.taken import TakenGradients
 from lowrank_core.links.repair import reconcile
 from lowrank_core.patches import LIBRARY_PATCHES
 
@@ -17,13 +21,12 @@ from .stage3 import is_partitioned_in_nodes
 def redirect() -> None:
     if LIBRARY_PATCHES.is_first("DeepSpeed's functions for weights"):
         _deepspeed.around_gathered_parameters(_before_an_edit, _send_to_other_nodes, LIBRARY_PATCHES)
-        _deepspeed.answer_for_fragments(_fragments_of, LIBRARY_PATCHES)
 
 
 def _before_an_edit(params: list[Tensor], modifier_rank: int) -> int:
     """DeepSpeed takes the weights from this rank of each node."""
     for optimizer in watch.training(params):
-        optimizer.engine.before_weights_are_loaded()
+        optimizer.engine.strategy.before_weights_are_loaded()
     in_nodes = list(filter(is_partitioned_in_nodes, params))
     return modifier_rank % _deepspeed.partition_group_of(in_nodes[0]).size() if in_nodes else modifier_rank
 
@@ -38,25 +41,33 @@ def _send_to_other_nodes(params: list[Tensor], modifier_rank: int) -> None:
         reconcile(partitions, topology, partitions[0].device, purpose, source=modifier_rank // node_size)
 
 
-def _fragments_of(param: Tensor) -> "_NoFragments":
-    if not watch.training([param]):
-        raise AttributeError("The parameter is not ZeRO's.")
-    return _NoFragments(_deepspeed.is_partitioned(param))
+def answer_safe_functions(optimizer: Any, layout: Layout) -> None:
+    """`safe_get_full_grad` gives the node's mean, and `safe_set_full_grad` replaces it. Collective in the node."""
+    reference = weakref.ref(optimizer)
 
+    def get_gradient(shard: Shard) -> Tensor | None:
+        engine = cast(Any, reference()).engine
+        return engine.node_gradient(shard) if shard.name in engine.roles and engine.pending is not None else None
 
-class _NoFragments:
-    """Below stage 3, the `safe_get_*` functions give None for what is not there. All else is refused."""
+    def set_gradient(shard: Shard, value: Tensor) -> None:
+        if get_gradient(shard) is None:
+            raise LowRankError(
+                f"{shard.name} has no gradient to set. Call safe_set_full_grad between backward and step."
+            )
+        if isinstance(layout.gradients, TakenGradients):
+            share = shard.gradient_span.of(value.detach().reshape(-1))
+            layout.gradients.replace(shard.name, share.to(layout.device, layout.dtype, copy=True))
+        else:
+            shard.param.grad = value.detach().to(layout.device, shard.param.grad_dtype, copy=True)
 
-    def __init__(self, is_stage_3: bool) -> None:
-        self._is_stage_3 = is_stage_3
-
-    def __getattr__(self, method: str) -> Any:
-        return (lambda *arguments: None) if method.startswith("get") and not self._is_stage_3 else _refuse
+    for shard in layout.shards:
+        get, put = partial(get_gradient, shard), partial(set_gradient, shard)
+        _deepspeed.answer_safe_functions(shard.param, get, put, _refuse, layout.patches)
 
 
 def _refuse(*arguments: Any) -> NoReturn:
     raise LowRankError(
-        "DeepSpeed's safe_get_* and safe_set_* cannot work with LowRankAdam, which keeps no dense gradient or "
-        "moment. Read and edit the weights themselves, under ZeRO-3 inside deepspeed.zero.GatheredParameters, and read "
-        "the gradient's norm from engine.get_global_grad_norm()."
+        "Of DeepSpeed's safe_get_* and safe_set_*, only safe_get_full_grad and safe_set_full_grad work with "
+        "LowRankAdam. Read and edit the weights themselves, under ZeRO-3 inside deepspeed.zero.GatheredParameters, and "
+        "the moments in optimizer.state."
     )

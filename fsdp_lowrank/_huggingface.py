@@ -1,16 +1,15 @@
 """Every private name of Accelerate and Trainer that this package uses. They change nothing for other optimizers.
 
-Left alone, both would clip only what is in `.grad`, and would save only rank 0's optimizer state.
+Left alone, both would save only rank 0's optimizer state, and a resumed run would not be the one that was stopped.
 """
 
-import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lowrank_core.comm.agreement import gather_json
 from lowrank_core.optimizer import LowRankOptimizer
@@ -19,8 +18,6 @@ from lowrank_core.stats import innermost
 from lowrank_core.storage.checkpoint import rank_record, restore, write_rank_record
 from lowrank_core.storage.files import read_file
 from lowrank_core.storage.state_dicts import NOT_LOWRANKS, take_rates_from, warn_of_fresh_state
-
-Clip = Callable[[list[Tensor], float, float], Tensor | None]
 
 
 def _ours(optimizer: Any) -> bool:
@@ -40,11 +37,14 @@ def _save(optimizer: Any, checkpoint: str, index: int = 0) -> None:
 
 def _load(optimizer: Any, checkpoint: str, index: int = 0) -> None:
     """A stock optimizer's checkpoint has no such folder, nor has one that was saved with save_only_model."""
-    folder = Path(checkpoint, f"optimizer_{index}_lowrank")
-    if any(gather_json(folder.exists())):
-        restore(folder, innermost(optimizer), optimizer_too=True, strict=False)
+    if _has_our_folder(checkpoint, index):
+        restore(Path(checkpoint, f"optimizer_{index}_lowrank"), innermost(optimizer), optimizer_too=True, strict=False)
     else:
         warn_of_fresh_state(NOT_LOWRANKS)
+
+
+def _has_our_folder(checkpoint: str, index: int) -> bool:
+    return any(gather_json(Path(checkpoint, f"optimizer_{index}_lowrank").exists()))
 
 
 def _catch_up(schedulers: list[Any]) -> None:
@@ -70,71 +70,68 @@ def rebind_steps(accelerator: Any) -> None:
             each.__setstate__(each.__getstate__())
 
 
-def redirect(clip: Clip) -> None:
+def redirect() -> None:
     accelerate, trainer = sys.modules.get("accelerate.accelerator"), sys.modules.get("transformers.trainer")
-    if accelerate and LIBRARY_PATCHES.is_first("Accelerate's clipping and files"):
-        _redirect_accelerate(accelerate, clip)
+    if accelerate and LIBRARY_PATCHES.is_first("Accelerate's files"):
+        _around(accelerate.Accelerator, "save_state")(_save_state)
+        _around(accelerate.Accelerator, "load_state")(_load_state)
     if trainer and LIBRARY_PATCHES.is_first("Trainer's files"):
         _redirect_trainer(trainer)
 
 
-def _redirect_fsdp_files(module: Any) -> None:
-    def files(ours: Callable[..., None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        _, _, optimizer, _, *place = args
-        ours(optimizer, *place) if _ours(optimizer) else stock(*args, **kwargs)
+@contextmanager
+def _without_ours(accelerator: Any) -> Iterator[list[Any]]:
+    """Hide lowrank's optimizers from Accelerate for this block, which is given them."""
+    every, ours = accelerator._optimizers, list(filter(_ours, prepared_optimizers(accelerator)))
+    accelerator._optimizers = [each for each in every if innermost(each) not in ours]
+    try:
+        yield ours
+    finally:
+        accelerator._optimizers = every
 
-    _around(module, "save_fsdp_optimizer")(functools.partial(files, _save))
-    _around(module, "load_fsdp_optimizer")(functools.partial(files, _load))
+
+def _save_state(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    with _without_ours(accelerator) as ours:
+        folder = stock(accelerator, *args, **kwargs)
+    for index, optimizer in enumerate(ours):
+        _save(optimizer, folder, index)
+    return folder
 
 
-def _redirect_accelerate(module: Any, clip: Clip) -> None:
-    _redirect_fsdp_files(module)
-
-    def files(
-        ours: Callable[..., None], stock: Any, folder: str, models: Any, optimizers: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        result = stock(folder, models, [each for each in optimizers if not _ours(each)], *args, **kwargs)
-        for index, optimizer in enumerate(filter(_ours, _distinct(optimizers))):
-            ours(optimizer, folder, index)
-        return result
-
-    _around(module, "save_accelerator_state")(functools.partial(files, _save))
-
-    @_around(module, "load_accelerator_state")
-    def load(stock: Any, folder: str, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any) -> Any:
-        result = files(_load, stock, folder, models, optimizers, schedulers, *args, **kwargs)
-        _catch_up(schedulers)
-        return result
-
-    @_around(module.Accelerator, "clip_grad_norm_")
-    def clip_grad_norm_(stock: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        parameters = list(parameters)
-        for optimizer in prepared_optimizers(accelerator):
-            if _ours(optimizer) and optimizer.trained.keys() & set(parameters):
-                accelerator.unscale_gradients()
-                break
-        norm = clip(parameters, max_norm, norm_type)
-        return stock(accelerator, parameters, max_norm, norm_type) if norm is None else norm
+def _load_state(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    folders: list[str] = []
+    with (
+        _without_ours(accelerator) as ours,
+        accelerator.register_load_state_pre_hook(lambda models, folder: folders.append(folder)),
+    ):
+        stock(accelerator, *args, **kwargs)
+    for index, optimizer in enumerate(ours):
+        _load(optimizer, folders[0], index)
+    _catch_up(accelerator._schedulers)
 
 
 def _redirect_trainer(module: Any) -> None:
-    _redirect_fsdp_files(module)
-
-    def unsharded(trainer: Any) -> bool:
-        return _ours(trainer.optimizer) and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    def is_ours(trainer: Any) -> bool:
+        return _ours(trainer.optimizer) and not trainer.is_deepspeed_enabled
 
     @_around(module.Trainer, "_save_optimizer_and_scheduler")
     def save(stock: Any, trainer: Any, output_dir: str) -> None:
-        if not unsharded(trainer):
+        if not is_ours(trainer):
             return stock(trainer, output_dir)
+        if trainer.is_fsdp_enabled:
+            arguments = trainer.accelerator.state.fsdp_plugin, trainer.accelerator, trainer.model, output_dir
+            with innermost(trainer.optimizer).shared_weights():
+                module.save_fsdp_model(*arguments, **module.get_fsdp_ckpt_kwargs())
         _save(trainer.optimizer, output_dir)
         if trainer.args.should_save:
             torch.save(trainer.lr_scheduler.state_dict(), Path(output_dir, module.SCHEDULER_NAME))
 
     @_around(module.Trainer, "_load_optimizer_and_scheduler")
     def load(stock: Any, trainer: Any, checkpoint: str | None) -> None:
-        if checkpoint is None or not unsharded(trainer):
+        if checkpoint is None or not is_ours(trainer):
             stock(trainer, checkpoint)
+        elif innermost(trainer.optimizer).script_optimizers and not _has_our_folder(checkpoint, 0):
+            stock(trainer, checkpoint)  # The script's optimizer goes on from its own moments.
         else:
             _load(trainer.optimizer, checkpoint)
             if (path := Path(checkpoint, module.SCHEDULER_NAME)).exists():

@@ -13,19 +13,32 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict_loader
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
 
+from lowrank_core._torch import hooks_of, local_part
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.spans import Span
 
 
-def ddp_around_own_work(before: Callable[..., Any], after: Callable[..., Any], patches: Patches) -> None:
-    """What DDP does before and after its module's forward. Hooks would miss a direct call, and one that has begun."""
+def ddp_before_forward(before: Callable[..., Any], patches: Patches) -> None:
+    """Wrap what DDP does before its module's forward. A hook would miss a direct call of `forward`."""
     patches.around(DistributedDataParallel, "_pre_forward")(before)
-    patches.around(DistributedDataParallel, "_post_forward")(after)
+
+
+def ddp_is_joining(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
+
+
+def ddp_leave_join(ddp: DistributedDataParallel) -> None:
+    ddp._join_config = ddp._join_config.construct_disabled_join_config()
+
+
+class _IdleReducer:
+    """It takes the place of DDP's, and answers every call with False."""
+
+    def __getattr__(self, name: str) -> Callable[..., bool]:
+        return lambda *args, **kwargs: False
 
 
 def ddp_has_comm_hook(ddp: DistributedDataParallel) -> bool:
@@ -33,7 +46,7 @@ def ddp_has_comm_hook(ddp: DistributedDataParallel) -> bool:
 
 
 def ddp_stop_reducing(ddp: DistributedDataParallel, patches: Patches) -> None:
-    """Also for libraries that drive DDP's reducer themselves. It cannot be restarted, so DDP gets a new one after."""
+    """Take DDP's reducer away. It cannot be restarted, so DDP gets a new one when the patches end."""
 
     def new_reducer() -> None:
         parameters, are_sparse = ddp._build_params_for_reducer()
@@ -41,17 +54,18 @@ def ddp_stop_reducing(ddp: DistributedDataParallel, patches: Patches) -> None:
             names = ddp._build_debug_param_to_name_mapping(parameters)
             ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
         if parameters and ddp.static_graph:
-            ddp.static_graph = False
+            ddp.static_graph = ddp._static_graph_delay_allreduce_enqueued = False
             ddp._set_static_graph()
 
     ddp._remove_autograd_hooks()
     patches.callback(new_reducer)
+    patches.replace(ddp, "reducer", _IdleReducer())
 
 
 @contextmanager
 def changing_class(optimizer: Any) -> Iterator[None]:
     """For a block in which an optimizer gets another class, and is initialized again."""
-    hooks = {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}
+    hooks = hooks_of(optimizer)
     yield
     vars(optimizer).update(hooks)
     vars(optimizer).pop("_step_supports_amp_scaling", None)  # A fused AdamW would skip a step by itself.
@@ -59,14 +73,6 @@ def changing_class(optimizer: Any) -> Iterator[None]:
         step: Any = functools.partial(type(optimizer).step)
         step._wrapped_by_lr_sched = optimizer._opt_called = True
         optimizer.step = types.MethodType(step, optimizer)
-
-
-def twin_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """One of the same class with the same state and groups, and none of its hooks or its scheduler's wrapper."""
-    twin = object.__new__(type(optimizer))
-    kept = {name: value for name, value in vars(optimizer).items() if name != "step" and not name.endswith("_hooks")}
-    torch.optim.Optimizer.__setstate__(twin, kept)
-    return twin
 
 
 def around_distributed_load(wrapper: Callable[..., None], patches: Patches) -> None:
@@ -104,23 +110,36 @@ def fsdp2_replicas(group: Any) -> dist.ProcessGroup | None:
 
 
 def fsdp2_mesh(group: Any) -> DeviceMesh:
-    """Without any dimension of tensor parallelism."""
+    """Return the mesh without any dimension of tensor parallelism."""
     return group.mesh_info.mesh
 
 
 def fsdp2_divide_factor(group: Any) -> float | None:
-    """What the sum over ranks is divided by, if the script has chosen that."""
+    """Return what the sum over ranks is divided by, if the script has chosen that."""
     return group.gradient_divide_factor
 
 
-def fsdp2_reduces(group: Any) -> bool:
-    """False after `set_requires_gradient_sync(False)`."""
-    return bool(group.reduce_grads)
+def fsdp2_stop_at_node(group: Any, alone: dist.ProcessGroup, nodes: int, patches: Patches) -> None:
+    """Give the all-reduce between nodes a group of one, which leaves the node's mean in `.grad`.
 
-
-def fsdp2_stop_at_node(group: Any, alone: dist.ProcessGroup, patches: Patches) -> None:
-    """Give the all-reduce between nodes a group of one, which leaves the node's mean in `.grad`."""
+    With a divide factor, FSDP expects the nodes' terms to be added, and lowrank takes their mean.
+    """
     patches.replace(group.mesh_info, "replicate_process_group", alone)
+
+    @patches.around(group, "post_backward")
+    def scaling(post_backward: Any, *args: Any) -> None:
+        scripts_hook = group._all_reduce_hook
+
+        def hook(reduced: Tensor) -> None:
+            reduced.mul_(nodes)
+            if scripts_hook is not None:
+                scripts_hook(reduced)
+
+        group._all_reduce_hook = scripts_hook if group.gradient_divide_factor is None else hook
+        try:
+            post_backward(*args)
+        finally:
+            group._all_reduce_hook = scripts_hook
 
 
 def fsdp2_on_gather(group: Any, count: Callable[[int], None], patches: Patches) -> None:
@@ -132,27 +151,16 @@ def fsdp2_on_gather(group: Any, count: Callable[[int], None], patches: Patches) 
             count(group._all_gather_result.all_gather_output.nbytes)
 
 
-def fsdp2_on_backward(group: Any, notify: Callable[[], None], patches: Patches) -> None:
-    """A hook on the parameters would make FSDP wait for each offloaded gradient."""
-
+def fsdp2_around_reduction(group: Any, before: Callable[[], None], after: Callable[[], None], patches: Patches) -> None:
     @patches.around(group, "post_backward")
     def notifying(post_backward: Any, *args: Any) -> None:
+        before()
         post_backward(*args)
-        notify()
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+        after()
 
 
 def flat_shard(param: Tensor) -> Tensor:
-    return local_shard(param).view(-1)
-
-
-def fsdp2_set_grad(param: Tensor, values: Tensor) -> None:
-    """From this rank's part, flat."""
-    param.grad = torch.empty_like(param)
-    flat_shard(param.grad).copy_(values)
+    return local_part(param).view(-1)
 
 
 def tile_of(param: Any) -> list[Span]:
@@ -187,6 +195,11 @@ class FlatUnit:
     def shard(self) -> Tensor:
         # FSDP names the shard at the first forward. Until then the flat parameter is the shard.
         return getattr(self.flat, "_local_shard", self.flat.data) if self.sharded else self.flat.data
+
+    def span_in(self, member: FlatMember, tensor: Tensor) -> Tensor:
+        """Return this rank's part of a member, in a tensor that is shaped like what optimizers hold for it."""
+        flat = tensor.detach().view(-1)
+        return member.in_shard.of(flat) if member.param is self.flat else flat
 
     def reshard(self) -> None:
         """After a forward pass with no backward, the root keeps its gathered weights."""
@@ -232,46 +245,10 @@ def fsdp1_units(model: nn.Module) -> list[FlatUnit]:
     return [FlatUnit(module) for module in FullyShardedDataParallel.fsdp_modules(model) if module._handle is not None]
 
 
-def redirect_clipping(
-    clip: Callable[[list[Tensor], float, float], Tensor | None], before_clipping_values: Callable[[list[Tensor]], None]
-) -> None:
-    """Send `clip_grad_norm_` to `clip`, however it was imported. `clip` gives None for parameters that are not ours."""
-
-    @_inside_no_grad_wrapper(clip_grad.clip_grad_norm_)
-    def clip_norm(
-        stock: Any,
-        parameters: Any,
-        max_norm: float,
-        norm_type: float = 2.0,
-        error_if_nonfinite: bool = False,
-        foreach: bool | None = None,
-    ) -> Any:
-        parameters = _listed(parameters)
-        if (norm := clip(parameters, max_norm, float(norm_type))) is None:
-            return stock(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-        if error_if_nonfinite:
-            nn.utils.get_total_norm(local_shard(norm), error_if_nonfinite=True)  # For torch's own error.
-        return norm
-
-    @_inside_no_grad_wrapper(clip_grad.clip_grad_value_)
-    def clip_values(stock: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
-        parameters = _listed(parameters)
-        before_clipping_values(parameters)
-        stock(parameters, *args, **kwargs)
-
-    @_inside_no_grad_wrapper(clip_grad._clip_grads_with_norm_)
-    def clip_with_norm(
-        stock: Any, parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        parameters = _listed(parameters)
-        if (norm := clip(parameters, max_norm, 2.0)) is None:
-            stock(parameters, max_norm, total_norm, *args, **kwargs)
-        else:  # The caller took it from `.grad`, which holds nothing, and will log it.
-            local_shard(total_norm).copy_(local_shard(norm))
-
-
-def _listed(parameters: Any) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+def around_clipping(by_norm: Callable[..., Any], with_norm: Callable[..., None]) -> None:
+    """Wrap `clip_grad_norm_` and `clip_grads_with_norm_`, however they were imported."""
+    _inside_no_grad_wrapper(clip_grad.clip_grad_norm_)(by_norm)
+    _inside_no_grad_wrapper(clip_grad._clip_grads_with_norm_)(with_norm)
 
 
 def _inside_no_grad_wrapper(function: Any) -> Callable[[Callable[..., Any]], None]:
@@ -291,5 +268,4 @@ def redirect_unscaling(unscale: Callable[[torch.optim.Optimizer, Tensor], bool |
             return stock(scaler, optimizer, inverse, found, *args)
         return {found.device: found.fill_(overflowed)}
 
-    for scaler_class in (torch.amp.GradScaler, ShardedGradScaler):
-        LIBRARY_PATCHES.around(scaler_class, "_unscale_grads_")(unscale_grads)
+    LIBRARY_PATCHES.around(torch.amp.GradScaler, "_unscale_grads_")(unscale_grads)

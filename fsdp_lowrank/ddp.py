@@ -1,34 +1,49 @@
 """Keeps `DistributedDataParallel` from communicating, while its `no_sync` keeps its meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lowrank_core import LowRankError, watch
 from lowrank_core.comm.collectives import world_size
 from lowrank_core.layout.shard import Layout
-from lowrank_core.patches import LIBRARY_PATCHES, Patches
+from lowrank_core.patches import LIBRARY_PATCHES
+from lowrank_core.planning.selection import clean_name
 
 from . import _torch
 
 
 class Silence:
-    """Of every DDP around one model: one that is there, one that comes later, or the one inside torch's `replicate`."""
+    """It covers every DDP around one optimizer's parameters: those that are there, and those that come later."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.ddps = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-        self.is_syncing = True
-        """As for DDP, that is decided by the forward pass."""
+    def __init__(self, model: nn.Module, params: Collection[Tensor]) -> None:
+        ours = set(params)
+        wrappers = (module for module in model.modules() if isinstance(module, DistributedDataParallel))
+        self.ddps = [ddp for ddp in wrappers if not ours.isdisjoint(ddp.parameters())]
+        self.is_syncing = not self.ddps
+        """As for DDP, that is decided by its forward pass. A pass that goes around DDP is not one of the step's."""
         for ddp in self.ddps:
             _check(ddp)
 
-    def patch(self, patches: Patches) -> None:
+    def inner_module(self, model: nn.Module) -> nn.Module:
+        """Checkpoints name parameters without DDP's "module."."""
+        inside = [module for module in model.modules() if module in self.ddps]
+        return inside[0].module if len(inside) == 1 else model
+
+    def ignored_names(self, model: nn.Module) -> set[str]:
+        """Return the names in `model` of the parameters and buffers that DDP was told to leave alone."""
+        paths = {module: path for path, module in model.named_modules()}
+        inside = [ddp for ddp in self.ddps if ddp.module in paths]
+        return {clean_name(f"{paths[ddp.module]}.{name}") for ddp in inside for name in ddp.parameters_to_ignore}
+
+    def patch(self, layout: Layout) -> None:
+        layout.gradients.is_syncing = lambda name: self.is_syncing
         for ddp in self.ddps:
-            _torch.ddp_stop_reducing(ddp, patches)
+            _torch.ddp_stop_reducing(ddp, layout.patches)
 
     def add(self, ddp: DistributedDataParallel, layout: Layout) -> None:
         _check(ddp)
@@ -37,15 +52,19 @@ class Silence:
                 "lowrank's model is only a part of the one that is in DDP, and cannot silence DDP for that part alone. "
                 "Pass wrap the DDP module."
             )
+        if ddp.parameters_to_ignore:
+            raise LowRankError("This DDP ignores some parameters or buffers, and came after wrap. Call wrap last.")
         self.ddps.append(ddp)
         _torch.ddp_stop_reducing(ddp, layout.patches)
+
+    def step_ended(self) -> None:
+        self.is_syncing = not self.ddps
 
 
 def redirect() -> None:
     """The class is patched and not its objects, so that a copy of one is an ordinary DDP."""
     if LIBRARY_PATCHES.is_first("DDP"):
-        _torch.ddp_around_own_work(_before_forward, _as_under_no_sync, LIBRARY_PATCHES)
-        LIBRARY_PATCHES.around(DistributedDataParallel, "join_hook")(_refuse_join)
+        _torch.ddp_before_forward(_before_forward, LIBRARY_PATCHES)
 
 
 def _check(ddp: DistributedDataParallel) -> None:
@@ -64,32 +83,22 @@ def _silencer(ddp: DistributedDataParallel) -> Any:
 
 @torch.compiler.disable
 def _before_forward(stock: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.is_grad_enabled():
-        for each in watch.training(ddp.parameters()) if _silencer(ddp) is None else ():
+    if torch.is_grad_enabled() and _silencer(ddp) is None:
+        for each in watch.training(ddp.parameters()):
             if getattr(each, "silence", None):
                 each.silence.add(ddp, each.engine.layout)
-        if optimizer := _silencer(ddp):
-            optimizer.silence.is_syncing = ddp.require_backward_grad_sync
-            optimizer.engine.backward_ended()
-    return _as_under_no_sync(stock, ddp, *args, **kwargs)
-
-
-@torch.compiler.disable
-def _as_under_no_sync(stock: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    if _silencer(ddp) is None:
+    optimizer = _silencer(ddp)
+    if optimizer is None:
         return stock(ddp, *args, **kwargs)
-    static_graph, ddp.static_graph, ddp.require_forward_param_sync = ddp.static_graph, False, False
-    try:
-        with ddp.no_sync():
-            return stock(ddp, *args, **kwargs)
-    finally:
-        ddp.static_graph = static_graph
-
-
-def _refuse_join(stock: Callable[..., Any], ddp: DistributedDataParallel, **options: Any) -> Any:
-    if _silencer(ddp) is None:
-        return stock(ddp, **options)
-    raise LowRankError(
-        "lowrank cannot work with DDP's join(): a rank that has run out of data would miss the others' steps. Call "
-        "optimizer.step() equally often on every rank. A rank with no data left may call it with no backward pass."
-    )
+    if _torch.ddp_is_joining(ddp):
+        _torch.ddp_leave_join(ddp)
+        raise LowRankError(
+            "lowrank cannot work with DDP's join(): a rank that has run out of data would miss the others' steps. Call "
+            "optimizer.step() equally often on every rank. A rank with no data left may call it with no backward pass."
+        )
+    if torch.is_grad_enabled():
+        optimizer.before_forward()
+        optimizer.silence.is_syncing = ddp.require_backward_grad_sync
+    ddp.require_forward_param_sync = False  # The engine sends the buffers.
+    with ddp.no_sync():
+        return stock(ddp, *args, **kwargs)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, ReadItem, StorageReader, TensorStorageMetadata
 
 from lowrank_core.patches import LIBRARY_PATCHES
+from lowrank_core.storage.migrations import version_1
 from lowrank_core.storage.state_dicts import INDEX, KEY, NONE_YET
 
 from . import _torch
@@ -23,7 +24,6 @@ from . import _torch
 _PIECE = rf"rank\d+of\d+|{NONE_YET}"
 _ASKED = re.compile(rf"(?P<home>state\..+)\.{KEY}\.(?:{_PIECE})(?:\..+)?")
 _STORED = re.compile(rf"(?P<place>.*\.{KEY})\.(?P<piece>rank\d+of\d+)\.(?P<entry>.+)")
-_VERSION_1_PART = re.compile(r"tensors\.(?P<name>.+)\.(?P<field>\w+)\.start")
 
 
 def redirect() -> None:
@@ -48,7 +48,7 @@ def _load(
     if not requests:
         return stock(state_dict, storage_reader, *args, **kwargs)
     metadata = storage_reader.read_metadata()
-    unsaved = [each for request in requests for each in _take_unsaved_options(request, metadata)]
+    unsaved = [each for request in requests for each in _take_unsaved(request, metadata)]
     stock(state_dict, storage_reader, *args, **kwargs)
     for holder, key, value in unsaved:
         holder[key] = value
@@ -65,13 +65,13 @@ def _take_requests(node: Any, root: str) -> Iterator[_Request]:
     if isinstance(node, MutableMapping):
         if isinstance(node.get("state"), Mapping) and isinstance(node.get("param_groups"), list):
             for state in filter(_asks, node["state"].values()):
-                state.clear()
+                del state[KEY]
                 yield _Request(state, KEY, node, root)
             for group in filter(_asks, node["param_groups"]):
                 del group[KEY]
                 yield _Request(group, KEY, node, root)
         for home in dict.fromkeys(match["home"] for key in node if (match := _ASKED.fullmatch(str(key)))):
-            for key in [key for key in node if str(key).startswith(f"{home}.")]:
+            for key in [key for key in node if str(key).startswith(f"{home}.{KEY}.")]:
                 del node[key]
             yield _Request(node, f"{home}.{KEY}", node, root)
     children = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
@@ -79,14 +79,16 @@ def _take_requests(node: Any, root: str) -> Iterator[_Request]:
         yield from _take_requests(child, f"{root}{key}.")
 
 
-def _take_unsaved_options(request: _Request, metadata: Metadata) -> Iterator[tuple[Any, str, Any]]:
-    """Only AdamW's groups have keys such as `amsgrad`. What the checkpoint lacks keeps its value."""
+def _take_unsaved(request: _Request, metadata: Metadata) -> Iterator[tuple[Any, str, Any]]:
+    """What the checkpoint lacks keeps its value: options such as `amsgrad`, and moments that are only in the pieces."""
     state, root = request.optimizer_state, request.root
-    keys = [(state, key, root + key) for key in state if key.startswith("param_groups.")]
+    keys = [(state, key, root + key) for key in state if key.startswith(("param_groups.", "state."))]
+    for name, entries in state.get("state", {}).items():
+        keys += [(entries, key, f"{root}state.{name}.{key}") for key in entries]
     for index, group in enumerate(state.get("param_groups", [])):
         keys += [(group, key, f"{root}param_groups.{index}.{key}") for key in group if key != "params"]
     for holder, key, path in keys:
-        if path not in metadata.state_dict_metadata and not path.endswith(".lr"):
+        if key in holder and path not in metadata.state_dict_metadata and not path.endswith(".lr"):
             yield holder, key, holder.pop(key)
 
 
@@ -159,12 +161,12 @@ class StoredPieces(Mapping[str, Any]):
         prefix, entries = f"{self._place}.{piece}.", self._entries[piece]
         if INDEX in entries:
             return {entry: _StoredTensor(self._checkpoint, prefix + entry) for entry in entries}
-        small = self._checkpoint.read(prefix + entry for entry in entries if not entry.endswith(".values"))
-        tensors: dict[str, dict[str, Any]] = defaultdict(dict)
-        for part in filter(None, map(_VERSION_1_PART.fullmatch, entries)):
-            values = _StoredTensor(self._checkpoint, f"{prefix}tensors.{part['name']}.{part['field']}.values")
-            tensors[part["name"]][part["field"]] = {"start": small[prefix + part[0]], "values": values}
-        return {"tensors": tensors} | {key: small[prefix + key] for key in ("format_version", "facts")}
+
+        def read(wanted: Iterable[str]) -> dict[str, Any]:
+            values = self._checkpoint.read(prefix + entry for entry in wanted)
+            return {key.removeprefix(prefix): value for key, value in values.items()}
+
+        return version_1.unflatten(entries, read, lambda entry: _StoredTensor(self._checkpoint, prefix + entry))
 
     def read(self, piece: str) -> dict[str, Any]:
         """A piece in memory, to be saved again."""

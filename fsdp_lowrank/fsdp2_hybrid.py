@@ -1,19 +1,22 @@
 """The layout of a model that FSDP2, and perhaps tensor parallelism, shards inside each node. FSDP reduces there."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowrank_core import LowRankError
+from lowrank_core._torch import local_part
 from lowrank_core.comm.agreement import gather_json, gather_json_in
 from lowrank_core.comm.collectives import Group
-from lowrank_core.comm.groups import group_of_one, shared_group
+from lowrank_core.comm.groups import group_of_one
 from lowrank_core.comm.topology import from_sharding
 from lowrank_core.layout.builder import build_layout
-from lowrank_core.layout.gradients import FrameworkGradients, TakenGradients
+from lowrank_core.layout.gradients import after_each_gradient
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.layout.visible import VisibleGradients
 from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import Span
@@ -28,7 +31,12 @@ HYBRID_FIX = (
 
 
 def hybrid_layout(
-    model: nn.Module, groups: list[Any], infos: dict[Any, Parameter], trained: Collection[Tensor], node_size: int | None
+    model: nn.Module,
+    groups: list[Any],
+    infos: dict[Any, Parameter],
+    trained: Collection[Tensor],
+    node_size: int | None,
+    **options: Any,
 ) -> Layout:
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
     nodes = _nodes(groups[0])
@@ -48,65 +56,56 @@ def hybrid_layout(
             "FSDP's CPU offload cannot work together with tensor parallelism. Remove offload_policy; the 'offload' "
             "setting moves lowrank's own state to the host."
         )
-    # Not the topology's group, whose collectives run beside the backward pass.
-    node = shared_group(nodes) if cut_in_columns else None
-    copies = {param: _torch.local_shard(param).new_zeros(tilings[param].share_span.length) for param in cut_in_columns}
+    node = topology.fast
+    copies = {param: local_part(param).new_zeros(tilings[param].share_span.length) for param in cut_in_columns}
 
     def shard_of(param: Tensor) -> Shard:
-        tiling = tilings[param]
+        tiling, fill = tilings[param], partial(fill_like, param)
         if param in copies:
-            return Shard(infos[param], param, tiling.share_span, copies[param].detach, tiling.share_span)
-        return Shard(infos[param], param, tiling.tile_span, partial(_torch.flat_shard, param), tiling.share_span)
+            return Shard(infos[param], param, tiling.share_span, copies[param].detach, tiling.share_span, fill=fill)
+        weight = partial(_torch.flat_shard, param)
+        return Shard(infos[param], param, tiling.tile_span, weight, tiling.share_span, _torch.flat_shard, fill)
 
-    def share_of(param: Tensor, gradient: Tensor) -> Tensor:
-        """With a divide factor, FSDP has divided the node's sum by it. The nodes' terms are then added."""
-        share = tilings[param].to_rows(_torch.local_shard(gradient), node).reshape(-1)
-        return share if _torch.fsdp2_divide_factor(group_of[param]) is None else share * topology.nodes
+    def fill_like(param: Tensor, tensor: Tensor, values: Tensor) -> None:
+        if node is not None and param in copies:
+            values = tilings[param].to_tile(values, node)
+        _torch.flat_shard(tensor).copy_(values)
+
+    def to_rows(bucket: Sequence[str], tiles: Sequence[Tensor | None]) -> Callable[[], list[Tensor]]:
+        """With tensor parallelism, turn a tile of the node's gradient into this rank's share of its rows."""
+        param, (tile,) = trained_params[bucket[0]], tiles
+        like = local_part(param)
+        tile = torch.zeros_like(like) if tile is None else tile.view(like.shape)
+        return lambda: [tilings[param].to_rows(tile, node).reshape(-1)]
 
     def fetch_weights() -> None:
         for param, copy in copies.items():
-            copy.copy_(tilings[param].to_rows(_torch.local_shard(param), node).view(-1))
+            copy.copy_(tilings[param].to_rows(local_part(param), node).view(-1))
 
     def weights_changed(frozen_too: bool) -> None:
         for param, copy in copies.items():
             if node is not None and (frozen_too or param in trained):
                 _torch.flat_shard(param).copy_(tilings[param].to_tile(copy, node))
 
-    def set_grad(shard: Shard, values: Tensor) -> None:
-        if node is not None and shard.param in copies:
-            values = tilings[shard.param].to_tile(values, node)
-        _torch.fsdp2_set_grad(shard.param, values)
-
     shards = [shard_of(param) for param in params]
-    taken, patches = [shard for shard in shards if shard.param in trained], Patches()
-    for group in filter(_torch.fsdp2_replicas, groups):
-        _torch.fsdp2_stop_at_node(group, group_of_one(), patches)
-
-    gradients: TakenGradients | FrameworkGradients
-    if is_offloaded:  # A gradient is still on its way to the host when FSDP calls the hooks, so it is left in `.grad`.
-        gradients = FrameworkGradients({shard.name: partial(_read, share_of, shard.param) for shard in taken})
-        for group in groups:
-            _torch.fsdp2_on_backward(group, gradients.changed, patches)
-    else:
-        gradients = TakenGradients()
-        for shard in taken:
-            patches.keep(gradients.take_from(shard.param, shard.info, partial(share_of, shard.param)))
+    trained_params, patches = {shard.name: shard.param for shard in shards if shard.param in trained}, Patches()
     tensor_parallel = max(param.device_mesh.size() for param in params) // _torch.fsdp2_mesh(groups[0]).size()
-    return build_layout(
-        model,
-        shards,
-        gradients,
-        topology,
-        device,
-        reduce_dtype or (taken or shards)[0].param.dtype,
-        name="hybrid FSDP2 with tensor parallelism" if tensor_parallel > 1 else "hybrid FSDP2",
-        tensor_parallel=tensor_parallel,
-        is_current=_torch.fsdp2_is_unchanged(groups),
-        fetch_weights=fetch_weights,
-        weights_changed=weights_changed,
-        set_grad=set_grad,
-        patches=patches,
-    )
+    buckets = [[name] for name in reversed(trained_params)] if tensor_parallel > 1 else []
+    gradients = VisibleGradients(trained_params, device, buckets, to_rows)
+    gradients.lockstep = gradients.are_read_in_background = True
+    # An offloaded gradient is still on its way to the host in backward, and a hook would make FSDP wait for each.
+    gradients.are_readable_in_backward = not is_offloaded
+    for group in groups:
+        if _torch.fsdp2_replicas(group):
+            _torch.fsdp2_stop_at_node(group, group_of_one(), topology.nodes, patches)
+        after = partial(gradients.arrived, "") if is_offloaded else lambda: None
+        _torch.fsdp2_around_reduction(group, gradients.drop_spent, after, patches)
+    for name, param in () if is_offloaded else trained_params.items():
+        patches.keep(after_each_gradient(param, gradients.arrived, name))
+    options |= {"name": "hybrid FSDP2 with tensor parallelism" if tensor_parallel > 1 else "hybrid FSDP2"}
+    options |= {"fetch_weights": fetch_weights, "weights_changed": weights_changed, "patches": patches}
+    dtype = reduce_dtype or next(iter(trained_params.values()), params[0]).dtype
+    return build_layout(model, shards, gradients, topology, device, dtype, tensor_parallel=tensor_parallel, **options)
 
 
 def _nodes(group: Any) -> list[list[int]]:
@@ -114,7 +113,3 @@ def _nodes(group: Any) -> list[list[int]]:
     replicas: Group = _torch.fsdp2_replicas(group)
     replica_of = gather_json(0 if replicas is None else replicas.rank())
     return [[rank for rank, its in enumerate(replica_of) if its == replica] for replica in sorted(set(replica_of))]
-
-
-def _read(share_of: Any, param: Tensor) -> Tensor | None:
-    return None if param.grad is None else share_of(param, param.grad)

@@ -1,78 +1,104 @@
-"""torch's clipping, unscaling and zeroing work on `.grad`. For lowrank's parameters they are sent to its optimizer."""
+"""torch's clipping and unscaling go by the averaged gradient, which is in no `.grad`, so they ask the optimizer.
 
-from collections.abc import Callable
+Every rank then scales `.grad` alike, so what has been sent during backward stays valid.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.utils import get_total_norm
 
-from lowrank_core import LowRankError, watch
+from lowrank_core import watch
+from lowrank_core._torch import local_part, scale_each
+from lowrank_core.method.clipping import clip_factor
 from lowrank_core.patches import LIBRARY_PATCHES
 from lowrank_core.stats import innermost
 
 from . import _huggingface, _torch
-from .fsdp2 import as_stock_norm
 
 
 def redirect() -> None:
     if LIBRARY_PATCHES.is_first("tools for gradients"):
-        _torch.redirect_clipping(_clip, _refuse_clipping_by_value)
+        _torch.around_clipping(_clip_by_norm, _clip_with_norm)
         _torch.redirect_unscaling(_unscale)
-        LIBRARY_PATCHES.around(nn.Module, "zero_grad")(_zero_grad)
-        LIBRARY_PATCHES.around(torch.optim.Optimizer, "zero_grad")(_zero_grad_of_a_wrapper)
-    _huggingface.redirect(_clip)
+    _huggingface.redirect()
 
 
-def _clip(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor | None:
-    given = {param for param in parameters if param.requires_grad}
-    for optimizer in watch.ATTACHED:
-        if hasattr(optimizer, "clip_grad_norm_") and given & optimizer.trained.keys():
-            if given != optimizer.trained.keys():
-                raise LowRankError(
-                    "clip_grad_norm_ was given other parameters than lowrank's optimizer has, and only the norm of all "
-                    "of those is known. Pass exactly those, or call optimizer.clip_grad_norm_(max_norm)."
-                )
-            first = next(param for param in parameters if param.requires_grad)
-            return as_stock_norm(optimizer.clip_grad_norm_(max_norm, norm_type), first)
-    return None
+def _clip_by_norm(
+    stock: Callable[..., Tensor],
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Of a part of an optimizer's parameters, or by another norm, each rank clips the gradient that it has."""
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    optimizers = _optimizers_within(params) if float(norm_type) == 2 else []
+    if not optimizers:
+        return stock(params, max_norm, norm_type, error_if_nonfinite, foreach)
+    ours = set().union(*(optimizer.trained for optimizer in optimizers))
+    others = [param.grad for param in params if param not in ours and param.grad is not None]
+    if len(optimizers) == 1 and not others:
+        norm = optimizers[0].clip_grad_norm_(max_norm)
+    else:
+        norms = [optimizer.clip_grad_norm_(math.inf) for optimizer in optimizers]
+        norms += [_whole(get_total_norm([gradient])).to(norms[0]) for gradient in others]
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        gradients = [local_part(param.grad) for param in params if param.grad is not None]
+        scale_each(gradients, clip_factor(float(norm), float(max_norm)))
+    if error_if_nonfinite:
+        get_total_norm(norm, error_if_nonfinite=True)  # For torch's own error.
+    return _as_stock_norm(norm, next(param for param in params if param in ours))
 
 
-def _refuse_clipping_by_value(parameters: list[Tensor]) -> None:
-    if watch.training(parameters):
-        raise LowRankError(
-            "clip_grad_value_ needs each element of the averaged gradient, and lowrank never forms that. Clip by the "
-            "norm instead, with clip_grad_norm_."
-        )
+def _clip_with_norm(
+    stock: Callable[..., None], parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    """If the caller has taken the 2-norm of what is in `.grad`, the averaged gradient's takes its place."""
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients, optimizers = [param.grad for param in params if param.grad is not None], _optimizers_within(params)
+    if len(optimizers) == 1 and {param for param in params if param.grad is not None} <= optimizers[0].trained:
+        given, own = float(_whole(total_norm)), float(_whole(get_total_norm(gradients)))
+        if not math.isfinite(given) or math.isclose(given, own, rel_tol=1e-2):
+            local_part(total_norm).copy_(optimizers[0].clip_grad_norm_(max_norm))
+            return
+    stock(params, max_norm, total_norm, *args, **kwargs)
+
+
+def _optimizers_within(params: list[Tensor]) -> list[Any]:
+    given = set(params)
+    return [each for each in watch.training(params) if hasattr(each, "clip_grad_norm_") and each.trained <= given]
+
+
+def _whole(norm: Tensor) -> Tensor:
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+class _PrintableNorm(DTensor):
+    """Scripts print the norm with a format such as `.3f`, which only a plain tensor would take."""
+
+    __slots__ = ()
+
+    def __format__(self, specification: str) -> str:
+        return format(self.to_local(), specification)
+
+
+def _as_stock_norm(norm: Tensor, param: Tensor) -> Tensor:
+    """Stock `clip_grad_norm_` gives a DTensor for parameters that are."""
+    if not isinstance(param, DTensor):
+        return norm
+    replicated = DTensor.from_local(norm, param.device_mesh, [Replicate()] * param.device_mesh.ndim, run_check=False)
+    replicated.__class__ = _PrintableNorm
+    return replicated
 
 
 def _unscale(optimizer: torch.optim.Optimizer, inverse_scale: Tensor) -> bool | None:
-    if innermost(optimizer) not in watch.ATTACHED or not hasattr(innermost(optimizer), "unscale"):
+    ours = innermost(optimizer)
+    if ours not in watch.ATTACHED or not hasattr(ours, "unscale"):
         return None
-    layer: Any = optimizer
-    while not hasattr(layer, "unscale"):
-        layer = layer.optimizer
-    return layer.unscale(float(inverse_scale))
-
-
-def _zero_grad_of_a_wrapper(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    """Lightning's inherits the method of the class that the optimizer in it had at first."""
-    stock(optimizer, *args, **kwargs)
-    if hasattr(optimizer, "optimizer") and innermost(optimizer) in watch.ATTACHED:
-        optimizer.optimizer.zero_grad()
-
-
-def _zero_grad(stock: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    stock(module, *args, **kwargs)
-    params = set(module.parameters())
-    for optimizer in watch.training(params):
-        engine = optimizer.engine
-        if not hasattr(optimizer, "clip_grad_norm_"):  # DeepSpeed's engine decides what zero_grad means.
-            continue
-        with_gradient = {shard.param for shard in engine.shards if shard.name in engine.arrivals}
-        if all(shard.param in params for shard in engine.shards):
-            optimizer.zero_grad()
-        elif with_gradient & params:
-            raise LowRankError(
-                f"zero_grad() was called on a part of the model ({type(module).__name__}), and lowrank can drop only "
-                "all gradients of a step. Call it on the whole model, or freeze that part before the forward pass."
-            )
+    return ours.unscale(optimizer, float(inverse_scale))

@@ -1,50 +1,39 @@
 """Several optimizers of one model, such as Muon beside AdamW, as one of lowrank's: a step is one exchange."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowrank_core import LowRankError, watch
+from lowrank_core._torch import load_with_hooks, state_dict_with_hooks
 from lowrank_core.binding import Groups
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.storage import state_dicts
 
-from . import _torch
 from .optimizer import WrappedOptimizer
 
 
 class Joint(WrappedOptimizer):
     """It has the groups of all its members, and takes the step when the last of them asks for it."""
 
-    def __init__(self, optimizers: Sequence[Any], as_they_are: Container[Any] = (), **settings: Any) -> None:
-        """`optimizers` turn into its members. With local steps, some may go on to step `as_they_are`."""
-        twins = {each: _torch.twin_of(each) for each in optimizers if each in as_they_are}
-        self.nodes_own = list(twins.values())
+    def __init__(self, optimizers: Sequence[Any], **settings: Any) -> None:
+        """`optimizers` turn into its members."""
         self._asked: dict[Member, Groups] = {}
-        self._unscaled: set[Member] = set()
         self._arrivals = 0
+        self._member_of: dict[Tensor, Member] = {}
+        self._zeroings: list[Callable[[], None]] = []
         super().__init__([group for each in optimizers for group in each.param_groups], **settings)
         self.members = list(optimizers)
         for each in optimizers:
             each.__class__ = Member
             Member.__init__(each, self)
-        for member, twin in twins.items():
-            twin.param_groups, twin.state = member.param_groups, defaultdict(dict, twin.state)
-            watch.NODES_OWN.add(twin)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """The options of a script's own optimizer are not lowrank's to check."""
-        if any(param_group is group for each in self.nodes_own for group in each.param_groups):
-            self.param_groups.append(param_group)
-        else:
-            super().add_param_group(param_group)
 
     def places_of(self, member: "Member") -> list[int]:
-        """Of its groups, among all."""
+        """Return the places of the member's groups among all."""
         own = [id(group) for group in member.param_groups]
         return [index for index, group in enumerate(self.param_groups) if id(group) in own]
 
@@ -54,66 +43,69 @@ class Joint(WrappedOptimizer):
                 "One of the model's optimizers steps a second time before another has stepped. With lowrank they share "
                 "one exchange: call step on each of them once in every step."
             )
-        if self._asked and self.engine.arrivals.total() != self._arrivals:
+        if self._asked and self.engine.arrivals != self._arrivals:
             raise LowRankError(
                 "A backward pass came between the steps of two optimizers of one model, which lowrank takes as one "
                 "step. Step them together; or, as for a GAN, make each part a model of its own, and call those."
             )
-        self._arrivals = self.engine.arrivals.total()
+        self._arrivals = self.engine.arrivals
         # A scheduler may move its rates on before the other members have stepped.
-        self._asked[member] = copy.deepcopy([group | {"params": []} for group in member.param_groups])
+        self._asked[member] = [copy.deepcopy(g | {"params": []}) | {"params": g["params"]} for g in member.param_groups]
         if len(self._asked) == len(self.members):
             self.step()
+            self._asked = {}
+            while self._zeroings:
+                self._zeroings.pop()()
 
-    def unscale_for(self, member: "Member", inverse_scale: float) -> bool:
-        """A GradScaler asks once for each member, and all get the first answer."""
-        if member in self._unscaled or not self._unscaled:
-            self._unscaled.clear()
-            self.unscale(inverse_scale)
-        self._unscaled.add(member)
-        if len(self._unscaled) == len(self.members):
-            self._unscaled.clear()
-        return self._overflowed
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Between the members' steps, the gradients are still needed."""
-        if not self._asked:
-            super().zero_grad()
+    def zero_grad_for(self, member: "Member", set_to_none: bool) -> None:
+        """Once a member has asked for the step, its gradients are needed until the others have too."""
+        if member in self._asked:
+            self._zeroings.append(lambda: self.zero_grad_for(member, set_to_none))
+            return
+        with self.zeroing(watch.parameters_of(member), set_to_none):
+            torch.optim.Optimizer.zero_grad(member, set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"members": self.members, "_asked": {}, "_unscaled": set(), "_arrivals": 0}
+        return super().__getstate__() | {"members": self.members, "_asked": {}, "_arrivals": 0}
+
+    def _holder_of(self, param: Tensor) -> torch.optim.Optimizer:
+        if param not in self._member_of:
+            self._member_of |= {each: member for member in self.members for each in watch.parameters_of(member)}
+        return self._member_of.get(param, self)
 
     def _hyperparameters(self) -> Groups:
         groups = list(self.param_groups)
         for member, asked in self._asked.items():
             for place, group in zip(self.places_of(member), asked):
                 groups[place] = group
-        self._asked = {}
         return groups
+
+    def _forget_step(self) -> None:
+        super()._forget_step()
+        self._asked = {}
 
 
 class Member(torch.optim.Optimizer):
     """What the script holds. The first member's state dict has the state of all."""
 
     def __init__(self, joint: Joint) -> None:
+        self.optimizer, self._is_complete = joint, False
         super().__init__(self.param_groups, self.defaults)
-        self.optimizer, self.state = joint, state_dicts.no_state(self.param_groups)
+        self._is_complete = True
 
     @property
     def stats(self) -> Any:
         return self.optimizer.stats
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
         self.optimizer.step_for(self)
         return loss
 
-    def unscale(self, inverse_scale: float) -> bool:
-        return self.optimizer.unscale_for(self, inverse_scale)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad_for(self, set_to_none)
 
     def shared_weights(self) -> AbstractContextManager[None]:
         return self.optimizer.shared_weights()
@@ -127,7 +119,7 @@ class Member(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if hasattr(self, "optimizer"):
+        if self._is_complete:
             if "use_muon" in self.param_groups[0]:
                 param_group["use_muon"] = self.param_groups[0]["use_muon"]
             self.optimizer.add_param_group(param_group)
@@ -138,10 +130,16 @@ class Member(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = self.optimizer.saved_pieces() if self._is_first else {state_dicts.NONE_YET: 0}
-        return state_dicts.build(self.param_groups, saved)
+        return state_dict_with_hooks(self, lambda: state_dicts.build(self.param_groups, saved))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
+        load_with_hooks(self, self._load_state_dict, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"optimizer": self.optimizer, "_is_complete": True}
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
         joint, given = self.optimizer, state_dict.get("param_groups", [])
         if len(given) == len(joint.param_groups):  # torch.distributed.checkpoint may give it the groups of all.
             given = [given[place] for place in joint.places_of(self)]
@@ -151,9 +149,6 @@ class Member(torch.optim.Optimizer):
         if self._is_first and (saved or state_dicts.is_another_optimizers(state_dict)):
             joint.load_pieces(saved)
         state_dicts.load_groups(self.param_groups, given)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"optimizer": self.optimizer}
 
     @property
     def _is_first(self) -> bool:

@@ -1,8 +1,7 @@
 """`wrap`, and the optimizer that it returns."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from functools import partial
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from lowrank_core import LowRankError
+from lowrank_core._torch import scale_each
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
 from lowrank_core.comm.topology import from_node_size
 from lowrank_core.devices import has_streams, make_current, upload
@@ -18,6 +18,7 @@ from lowrank_core.engine.engine import is_finite
 from lowrank_core.layout.shard import Layout
 from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
+from lowrank_core.watch import parameters_of
 
 from . import _torch, ddp, distributed_checkpoint, gradient_tools
 from .fsdp1 import FlatModel
@@ -44,7 +45,9 @@ def wrap(
 class WrappedOptimizer(LowRankOptimizer):
     flat_model: FlatModel | None = None
     silence: ddp.Silence | None = None
-    _overflowed = False
+    _overflowed = _is_unscaled = False
+    _unscaled_for: Sequence[torch.optim.Optimizer] = ()
+    _unscaled_at = -1
 
     def attach(self, model: nn.Module, register_hook: bool = True) -> None:
         with on_every_rank():
@@ -54,22 +57,39 @@ class WrappedOptimizer(LowRankOptimizer):
         self._registers_hook = True
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip the coming step, and return the averaged gradient's norm. Collective; call it after backward."""
+        """Clip `.grad` by the averaged gradient's norm, and return that norm. Collective; call it after backward."""
         if norm_type != 2:
-            raise LowRankError(f"Gradients can be clipped by their 2-norm only, not by norm_type={norm_type}.")
-        layout = self.engine.layout
-        if self._overflowed and self.engine.pending is None:  # A GradScaler has already had this step skipped.
-            return upload(self.stats.grad_norm, layout.dtype, layout.device)
-        self._max_norm = min(float(max_norm), self._max_norm or float("inf"))
-        return upload(self._prepare().unscaled_norm, layout.dtype, layout.device)
+            raise LowRankError(f"The averaged gradient has only its 2-norm, and none for norm_type={norm_type}.")
+        layout, norm = self.engine.layout, self.stats.grad_norm
+        if not self._has_taken_this_step() and not (self._overflowed and self.engine.pending is None):
+            self._max_norm = float(max_norm) if 0 < max_norm < math.inf else None
+            averages = self._prepare()
+            norm, self._max_norm = averages.norm, None
+            self.engine.clip(averages)
+        return upload(norm, layout.dtype, layout.device)
 
-    def unscale(self, inverse_scale: float) -> bool:
-        """For a GradScaler. Returns whether any rank's gradient overflowed."""
-        self._loss_scale = 1 / inverse_scale
-        self._overflowed = not is_finite(self._prepare().unscaled_norm)
-        if self._overflowed:
-            self._commit()  # Counts the skip, since the scaler will not call step.
+    def unscale(self, asker: torch.optim.Optimizer, inverse_scale: float) -> bool:
+        """For a GradScaler, which asks once for each of the script's optimizers. Return whether any rank overflowed."""
+        if asker in self._unscaled_for or self._unscaled_at != self.engine.arrivals:
+            self._unscaled_for, self._unscaled_at = [], self.engine.arrivals
+            self._is_unscaled = self._overflowed = False
+        self._unscaled_for = [*self._unscaled_for, asker]
+        self._unscale_once(inverse_scale)
         return self._overflowed
+
+    def _unscale_once(self, inverse_scale: float) -> None:
+        """For a fused optimizer, a GradScaler only looks for an overflow, with a scale of 1."""
+        if self._is_unscaled or self._overflowed:
+            return
+        self._loss_scale, self._is_unscaled = 1 / inverse_scale, inverse_scale != 1
+        averages = self._prepare()
+        self._overflowed = not is_finite(averages.norm)
+        if self._overflowed:
+            self._commit()  # It counts the skip, since the scaler will not call step.
+        elif not averages.vote.intent.commits:
+            self.engine.unscale(averages)
+            scale_each([param.grad for param in self.binding.own.names if param.grad is not None], inverse_scale)
+            self._loss_scale = None
 
     def _lay_out(self, trained: Collection[Tensor]) -> Layout:
         model, node_size = self._model, self.settings.node_size
@@ -77,24 +97,33 @@ class WrappedOptimizer(LowRankOptimizer):
         require_agreement({"the way that the model is sharded": kind})
         if kind == "fsdp2":
             reshard(model)
-            layout = replace(fsdp2_layout(model, trained, node_size), reshard=partial(reshard, model))
+            layout = fsdp2_layout(model, trained, node_size)
         elif kind == "fsdp1":
-            self.flat_model = FlatModel(model, trained, node_size)
+            self.flat_model = FlatModel(model, trained, node_size, self.flat_model)
             layout = self.flat_model.layout
             if self._registers_hook:
                 self.flat_model.register(self)
-            layout.patches.replace(model, "clip_grad_norm_", self.clip_grad_norm_)
+            layout.patches.around(model, "clip_grad_norm_")(self._clip_for_fsdp1)
         else:
             with on_every_rank():
                 _refuse_tensor_parallelism_alone(model)
-                self.silence = silence = self.silence or ddp.Silence(model)
-            # Checkpoints name parameters without DDP's "module.".
-            model = next((module.module for module in model.modules() if module in silence.ddps), model)
-            name = "DDP" if silence.ddps else "a plain module"
-            layout = unsharded_layout(model, trained, from_node_size(node_size), name, lambda: silence.is_syncing)
-            silence.patch(layout.patches)
+                self.silence = silence = self.silence or ddp.Silence(model, parameters_of(self))
+            model, topology = silence.inner_module(model), from_node_size(node_size)
+            layout = unsharded_layout(
+                model,
+                trained,
+                topology,
+                ignored=silence.ignored_names(model),
+                broadcasts_buffers=any(each.broadcast_buffers for each in silence.ddps),
+                name="DDP" if silence.ddps else "a plain module",
+                is_saved_by_one_rank=topology.node_size > 1,
+            )
+            silence.patch(layout)
         layout.patches.before_forward(model, self._before_forward)
         return layout
+
+    def _clip_for_fsdp1(self, stock: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        return self.clip_grad_norm_(max_norm) if float(norm_type) == 2 else stock(max_norm, norm_type)
 
     def _patch_libraries(self) -> None:
         super()._patch_libraries()
@@ -104,8 +133,8 @@ class WrappedOptimizer(LowRankOptimizer):
 
     def _forget_step(self) -> None:
         super()._forget_step()
-        if self.flat_model is not None:
-            self.flat_model.zero_grad()
+        if self.silence is not None:
+            self.silence.step_ended()
 
     def _before_forward(self, model: nn.Module, args: Any) -> None:
         """Nothing depends on it, so it stays out of a compiled graph: the step sees where a pass ends too, if later."""
@@ -115,7 +144,9 @@ class WrappedOptimizer(LowRankOptimizer):
             raise LowRankError("The model was sharded after fsdp_lowrank.wrap. Call wrap last.")
         if self.flat_model is not None:
             self.flat_model.require_hook()
-        self.engine.before_forward()
+        self.before_forward()
+        if self.flat_model is not None:
+            self.flat_model.gradients.follow_edits()
 
 
 def use_device_of(model: nn.Module) -> None:

@@ -1,53 +1,48 @@
-"""`enable`: lowrank in the place of the AdamW or Muon that Trainer, Accelerate or someone else's script makes."""
+"""`enable`: lowrank for the optimizer that Trainer, Accelerate or someone else's script makes."""
 
 import importlib.util
-import warnings
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowrank_core import LowRankError
+from lowrank_core import LowRankError, watch
 from lowrank_core.comm.agreement import gather_json, on_every_rank
-from lowrank_core.optimizer import GROUP_SETTINGS, LowRankOptimizer, adamw_groups
+from lowrank_core.optimizer import GROUP_SETTINGS
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.settings import read_settings
-from lowrank_core.watch import is_dense, parameters_of
 
 from . import _huggingface, _torch, distributed_checkpoint
 from .fsdp2 import reshard
-from .joint import Joint, Member
+from .joint import Joint
 from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
+from .script_optimizers import Companion, Hooks
 from .waiting import KINDS, Waiting, has_stock_step, refuse_dense_step
 
 
 def enable(**settings: Any) -> ExitStack:
     """From here on, each `torch.optim.AdamW` or `Muon` turns into lowrank's optimizer once its model is sharded.
 
-    That is at the end of `Accelerator.prepare`, or else at the first forward pass. It keeps its parameter groups and
-    its scheduler. Any other optimizer raises an error when it steps; but with `local_steps`, it becomes the node's
-    own. A `with` block on the result limits which optimizers are replaced; they stay lowrank's after it.
+    That is at the end of `Accelerator.prepare`, or else at the first forward pass. It keeps its parameter groups, its
+    hooks and its scheduler. Any other optimizer raises an error when it steps. With `local_steps` and no other `rule`,
+    every optimizer stays as it is, and is the node's own. A `with` block on the result limits which optimizers are
+    meant; they stay with lowrank after it.
     """
-    is_local = read_settings(settings).local_steps is not None
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
-        raise LowRankError(f"{twice[0]!r} is taken from the AdamW that lowrank replaces. Set it there, and not here.")
-    patches = Patches()
-    takeover = _Takeover(settings, Waiting(patches))
+        raise LowRankError(f"{twice[0]!r} is taken from the script's optimizer. Set it there, and not here.")
+    takeover, patches = _Takeover(settings), Patches()
     patches.callback(LIBRARY_PATCHES.hold(takeover))
     distributed_checkpoint.redirect()
+    watch.redirect()
+    watch.ON_NEW_GROUP.append(takeover.wait_for_model)
+    patches.callback(watch.ON_NEW_GROUP.remove, takeover.wait_for_model)
     patches.callback(takeover.stop_waiting)
     patches.keep(register_optimizer_step_pre_hook(takeover.refuse_dense))
-
-    def init(stock: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        stock(optimizer, *args, **kwargs)
-        if not isinstance(optimizer, LowRankOptimizer | Member):
-            takeover.wait_for_model(optimizer)
-
-    for kind in (torch.optim.Optimizer,) if is_local else KINDS:
-        patches.around(kind, "__init__")(init)
 
     if importlib.util.find_spec("accelerate"):
         from accelerate import Accelerator
@@ -69,21 +64,72 @@ def enable(**settings: Any) -> ExitStack:
 
 
 class _Takeover:
-    def __init__(self, settings: dict[str, Any], waiting: Waiting) -> None:
-        self._settings, self._waiting = settings, waiting
+    def __init__(self, settings: dict[str, Any]) -> None:
+        checked = read_settings(settings)
+        self._settings, self._leaves_alone = settings, checked.local_steps is not None and checked.rule == "adam"
+        self._waiting = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Waiting | Hooks]"]()
+        """In the order in which they were made, which is the same on every rank. Each holds what waits with it."""
         self._hook: Any = None
 
-    def refuse_dense(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if is_dense(optimizer) and optimizer not in self._waiting.optimizers:
+    def refuse_dense(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if (
+            watch.is_stock(optimizer)
+            and optimizer not in self._waiting
+            and watch.ON_NEW_GROUP[-1] == self.wait_for_model
+        ):
             refuse_dense_step(optimizer)
 
-    def wait_for_model(self, optimizer: torch.optim.Optimizer) -> None:
-        self._waiting.add(optimizer)
+    def wait_for_model(self, optimizer: Optimizer) -> None:
+        if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+            raise LowRankError(
+                "lowrank cannot work with ZeroRedundancyOptimizer, which gives each rank an optimizer for other "
+                "parameters. Use the optimizer itself: lowrank shards its own state inside each node."
+            )
+        if not self._leaves_alone and not isinstance(optimizer, KINDS):
+            return
+        if optimizer not in self._waiting:
+            self._waiting[optimizer] = weakref.ref(Hooks(optimizer) if self._leaves_alone else Waiting(optimizer))
+        self._waiter(optimizer).note_parameters(optimizer)
         self._hook = self._hook or nn.modules.module.register_module_forward_pre_hook(self._before_forward)
 
     def stop_waiting(self) -> None:
-        self._waiting.give_up()
+        for optimizer in list(self._waiting):
+            self._waiter(optimizer).end(optimizer)
+        self._waiting.clear()
         self._hook = self._hook and self._hook.remove()
+
+    def offer(self, model: nn.Module, ready: list[Any]) -> None:
+        """If one of the `ready` optimizers is for `model`, lowrank takes up all that are for it."""
+        if not any(each in self._waiting for each in ready):
+            return
+        reshard(model)
+        parameters = set(model.parameters())
+        optimizers = [each for each in self._waiting if parameters.issuperset(watch.parameters_of(each))]
+        if not any(each in ready for each in optimizers):
+            return
+        waiters = {each: self._waiter(each) for each in optimizers}
+        for each in optimizers:
+            del self._waiting[each]
+        use_device_of(model)
+        with on_every_rank():
+            _refuse_shared_parameters(optimizers)
+            ours = Companion(optimizers, **self._settings) if self._leaves_alone else self._replace(waiters)
+        ours.stands_in = True
+        ours.attach(model)
+        for optimizer, waiter in waiters.items():
+            if isinstance(waiter, Hooks) and isinstance(ours, Companion):
+                waiter.join(optimizer, ours)
+        first = waiters[optimizers[0]]
+        loaded, first.loaded = first.loaded, None
+        if any(gather_json(loaded is not None)):
+            ours.load_pieces(loaded or {})
+        if not self._waiting:
+            self.stop_waiting()
+
+    def _waiter(self, optimizer: Optimizer) -> Waiting | Hooks:
+        waiter = self._waiting[optimizer]()
+        assert waiter is not None
+        return waiter
 
     def _before_forward(self, model: nn.Module, args: Any) -> None:
         if torch.is_grad_enabled():  # So a compiled evaluation that comes first keeps its graph whole.
@@ -91,69 +137,46 @@ class _Takeover:
 
     @torch.compiler.disable
     def _look_at(self, model: nn.Module) -> None:
-        waiting = list(self._waiting.optimizers)
-        if not waiting or is_deepspeed_engine(model):
+        if not self._waiting or is_deepspeed_engine(model):
             self.stop_waiting()
         else:
-            self.offer(model, waiting)
+            self.offer(model, list(self._waiting))
 
-    def offer(self, model: nn.Module, ready: list[Any]) -> None:
-        """If one of the `ready` optimizers is for `model`, all that are for it become lowrank's."""
-        waiting = self._waiting.optimizers
-        if not any(each in waiting for each in ready):
-            return
-        reshard(model)
-        parameters = set(model.parameters())
-        optimizers = [each for each in waiting if parameters.issuperset(parameters_of(each))]
-        if not any(each in ready for each in optimizers):
-            return
-        loaded, *_ = [waiting.pop(each) for each in optimizers]
-        use_device_of(model)
-        with ExitStack() as stack, on_every_rank():
-            for each in optimizers:
-                stack.enter_context(_torch.changing_class(each))
-            ours = self._convert(optimizers)
-        ours.stands_in = True
-        ours.attach(model)
-        if any(gather_json(loaded is not None)):
-            ours.load_pieces(loaded or {})
-        if not waiting:
-            self.stop_waiting()
-
-    def _convert(self, optimizers: list[Any]) -> WrappedOptimizer:
+    def _replace(self, waiters: dict[Any, Waiting | Hooks]) -> WrappedOptimizer:
         """The objects themselves change, because the script and its schedulers hold them."""
-        held = [set(parameters_of(each)) for each in optimizers]
-        if sum(map(len, held)) > len(set().union(*held)):
-            raise LowRankError(
-                "Two optimizers hold the same parameter. Give each parameter to one, or delete the other."
-            )
-        is_local = read_settings(self._settings).local_steps is not None
-        as_they_are = [each for each in optimizers if is_local and not _is_plain(each)]
-        replaced = [each for each in optimizers if each not in as_they_are]
-        for each in replaced:
-            if not has_stock_step(each):
-                warnings.warn(f"lowrank replaces {type(each).__name__}, whose own step() will not run.", stacklevel=1)
-        groups = [group for each in replaced for group in adamw_groups(each)]
-        if any(isinstance(each, torch.optim.Muon) for each in replaced):
-            return Joint(optimizers, as_they_are, **self._with_muon(replaced))
-        if len(optimizers) > 1 or as_they_are:
-            return Joint(optimizers, as_they_are, **self._settings)
-        (adamw,) = optimizers
-        adamw.__class__ = WrappedOptimizer
-        WrappedOptimizer.__init__(adamw, groups, **self._settings)
-        return adamw
-
-    def _with_muon(self, optimizers: list[Any]) -> dict[str, Any]:
-        """Marks their groups, and returns the settings."""
-        if self._settings.get("rule", "muon") != "muon" or "momentum" in self._settings:
-            raise LowRankError("'rule' and 'momentum' are taken from the script's Muon. Remove them from the settings.")
+        optimizers, settings = list(waiters), self._settings
         for each in optimizers:
-            for group in each.param_groups:
-                group["use_muon"] = isinstance(each, torch.optim.Muon)
-        return self._settings | {"rule": "muon"}
+            if not has_stock_step(each):
+                raise LowRankError(
+                    f"lowrank would replace {type(each).__name__}, whose own step() would then not run. Move what it "
+                    "adds into register_step_pre_hook or register_step_post_hook, or set 'local_steps', which keeps it."
+                )
+        if any(isinstance(each, torch.optim.Muon) for each in optimizers):
+            settings = _with_muon(optimizers, settings)
+        with ExitStack() as stack:
+            for each, waiter in waiters.items():
+                waiter.end(each)
+                stack.enter_context(_torch.changing_class(each))
+            if len(optimizers) > 1 or isinstance(optimizers[0], torch.optim.Muon):
+                return Joint(optimizers, **settings)
+            (adamw,) = optimizers
+            defaults, adamw.__class__ = adamw.defaults, WrappedOptimizer
+            WrappedOptimizer.__init__(adamw, adamw.param_groups, **settings)
+            adamw.defaults |= defaults
+            return adamw
 
 
-def _is_plain(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether lowrank's own AdamW or Muon does just what it would."""
-    has_options = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
-    return has_stock_step(optimizer) and not has_options
+def _refuse_shared_parameters(optimizers: Sequence[Optimizer]) -> None:
+    held = [set(watch.parameters_of(each)) for each in optimizers]
+    if sum(map(len, held)) > len(set().union(*held)):
+        raise LowRankError("Two optimizers hold the same parameter. Give each parameter to one, or delete the other.")
+
+
+def _with_muon(optimizers: Sequence[Optimizer], settings: dict[str, Any]) -> dict[str, Any]:
+    """Mark the optimizers' groups, and return the settings."""
+    if settings.get("rule", "muon") != "muon" or "momentum" in settings:
+        raise LowRankError("'rule' and 'momentum' are taken from the script's Muon. Remove them from the settings.")
+    for each in optimizers:
+        for group in each.param_groups:
+            group["use_muon"] = isinstance(each, torch.optim.Muon)
+    return settings | {"rule": "muon"}

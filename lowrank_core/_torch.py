@@ -1,12 +1,13 @@
 """Every private torch name that the core uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 
@@ -31,17 +32,65 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def without_pre_hook(module_state: dict[str, Any], hook: RemovableHandle) -> dict[str, Any]:
-    hooks = module_state["_forward_pre_hooks"].copy()
-    del hooks[hook.id]
-    return module_state | {"_forward_pre_hooks": hooks}
+def without_hook(module_state: dict[str, Any], hook: RemovableHandle) -> dict[str, Any]:
+    """Return a module's state for a copy or a pickle, less one of its hooks."""
+    kinds = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_state_dict_hooks")
+    kept = {kind: module_state[kind].copy() for kind in kinds}
+    for hooks in kept.values():
+        hooks.pop(hook.id, None)
+    return module_state | kept
 
 
 def is_in_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the backward pass that is under way ends without an error, or now if there is none."""
+    if torch._C._current_graph_task_id() == -1:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's numbers of a DTensor, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def state_dict_with_hooks(optimizer: Optimizer, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    for hook in optimizer._optimizer_state_dict_pre_hooks.values():
+        hook(optimizer)
+    state_dict = build()
+    for post_hook in optimizer._optimizer_state_dict_post_hooks.values():
+        state_dict = post_hook(optimizer, state_dict) or state_dict
+    return state_dict
+
+
+def load_with_hooks(optimizer: Optimizer, load: Callable[[dict[str, Any]], None], state_dict: dict[str, Any]) -> None:
+    state_dict = dict(state_dict)
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        state_dict = hook(optimizer, state_dict) or state_dict
+    load(state_dict)
+    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        post_hook(optimizer)
+
+
+def hooks_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the attributes that hold an optimizer's hooks."""
+    return {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}
+
+
+def scale_each(tensors: Sequence[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In a few kernels, however many tensors there are."""
+    """Copy in a few kernels, however many tensors there are."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))

@@ -33,8 +33,8 @@ def announce(engine: Engine) -> None:
     dtype = str(layout.gradient_dtype).removeprefix("torch.")
     local_steps = engine.settings.local_steps
     how = f"{local_steps} local steps" if local_steps else f"{compressed:.1%} of the weights compressed"
-    own = dict.fromkeys(type(role.optimizer).__name__ if role.optimizer else None for role in engine.roles.values())
-    rules = " and ".join(name or engine.settings.rule for name in own)
+    of_the_script = [type(role.optimizer).__name__ for role in engine.roles.values() if role.optimizer]
+    rules = " and ".join(dict.fromkeys(of_the_script or sorted(plan.rules.values(), reverse=True)))
     line = (
         f"lowrank is on: {layout.name}, {topology.nodes} × {topology.node_size} ranks (nodes × ranks in each), rule "
         f"{rules}, {how}. Planned between nodes: "
@@ -47,7 +47,7 @@ def announce(engine: Engine) -> None:
     elif not layout.replicated:
         line += ", and all gathers of weights"
     logger.info("%s.", line)
-    if not engine.matrices and not local_steps:
+    if not plan.matrices and not local_steps:
         warnings.warn(
             "No trainable matrix is large enough to compress, so all gradients are sent dense, in 16 bits. "
             "The 'compress' setting names matrices to compress all the same.",

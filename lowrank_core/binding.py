@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,71 +13,88 @@ from torch.optim import Optimizer
 from .comm.agreement import gather_json, on_every_rank, require_agreement
 from .engine import handover
 from .engine.engine import Engine
-from .engine.exchange import Averages
 from .engine.handover import Kept
-from .engine.parts import Role
+from .engine.parts import Parts, Role
+from .engine.pending import Averages
 from .engine.vote import Intent, Vote
 from .errors import LowRankError
 from .layout.shard import Layout, Shard
-from .local.engine import LocalEngine
+from .own_parameters import OwnParameters
 from .planning.budget import Plan, make_plan, plan_with_ranks
-from .planning.parcels import natural_order
-from .planning.syncs import SyncPlan, plan_syncs
+from .planning.chunks import natural_order
+from .planning.selection import Parameter
+from .planning.syncs import plan_syncs
 from .settings import Settings
-from .sites.engine import SiteEngine
+from .sites.strategy import SiteSteps
+from .strategies.every_step.strategy import EveryStep
+from .strategies.local_steps.strategy import LocalSteps
 
 LayOut = Callable[[Collection[Tensor]], Layout]
-"""A back end's. Takes over the gradients of these parameters, in the model as it is now. Collective."""
+"""A back end gives this. It takes over the gradients of these parameters, in the model as it is now. Collective."""
 Groups = list[dict[str, Any]]
-Places = Mapping[Tensor, tuple[int, int]]
-"""For a parameter, its rank (0 if dense) and the steps of the run that it has missed."""
+
+
+class Place(NamedTuple):
+    """How a run has been training a parameter."""
+
+    rank: int
+    """It is 0 for a dense parameter."""
+    missed: int
+    """The steps of the run for which the parameter was frozen, or not yet there."""
+    rule: str | None = None
+    """Left out, the settings and the parameter's group decide."""
+
+
+Places = Mapping[Tensor, Place]
 
 
 class Binding:
     def __init__(
-        self, groups: Callable[[], Groups], settings: Settings, lay_out: LayOut, nodes_own: Sequence[Optimizer]
+        self, groups: Callable[[], Groups], settings: Settings, lay_out: LayOut, script_optimizers: Sequence[Optimizer]
     ) -> None:
-        """Collective. `groups` gives the optimizer's parameter groups, as they are then. `nodes_own` step some."""
-        self._groups, self._settings, self._lay_out, self._nodes_own = groups, settings, lay_out, nodes_own
-        self._set_aside: dict[Tensor, Kept] = {}
+        """Collective. `groups` gives the optimizer's parameter groups, as they are then."""
+        self.groups, self._settings, self._lay_out = groups, settings, lay_out
+        self._script_optimizers = script_optimizers
+        self.frozen: dict[Tensor, Kept] = {}
         """The state of parameters that are frozen for now, in host memory."""
+        self.own = OwnParameters()
         self._names: dict[Tensor, str] = {}
-        """Of all that the model has had."""
+        """The names of all parameters that the model has had."""
+        self._saved_rules: dict[Tensor, str] = {}
         self._answered: Vote | None = None
         self.engine = self._build([param for param in self._group_of if param.requires_grad], {}, {}, steps=0)
         self.is_open = True
 
     def prepare(self, intent: Intent) -> Averages:
-        """Collective. The engine's, for the parameters that are to be trained now.
+        """Collective. Return the engine's averages, for the parameters that are to be trained now.
 
         A change is announced in the step's vote, so all ranks turn to it at the same point. That step is sent twice.
         """
         if not self.is_open:
             self._follow(self._wanted_anywhere())
-        wanted = self._wanted()
-        has_gradient = any(param.grad is not None for param in wanted)
-        averages = self.engine.prepare(replace(intent, has_gradient=has_gradient, changed=not self._fits(wanted)))
-        agreed = averages.vote.intent
-        if not agreed.changed or averages.vote is self._answered:
+        self.engine.layout.gradients.drop_spent()
+        averages = self.engine.prepare(replace(intent, changed=not self._fits(self._wanted())))
+        if not averages.vote.intent.changed or averages.vote.is_void or averages.vote is self._answered:
             return averages
         self._answered, wanted = averages.vote, self._wanted_anywhere()
         if not wanted or all(gather_json(self._fits(wanted))):
             return averages
         self._follow(wanted)
-        return self.engine.prepare(replace(intent, has_gradient=agreed.has_gradient))
+        return self.engine.prepare(intent)
 
     @contextmanager
     def trying(self, places: Places) -> Iterator[None]:
         """Collective, between steps. Train these from a blank state; but if the block fails, go on as before."""
-        before, kept = self.places, handover.kept_by(self.engine)
+        before, kept, rules_before = self.places, handover.kept_by(self.engine), self._saved_rules
+        self._saved_rules = {param: place.rule for param, place in places.items() if place.rule}
         self._replace(places, places)
         try:
             yield
         except Exception:
+            self._saved_rules = rules_before
             self._replace(before, before)
             handover.inherit_state(self.engine, kept)
             raise
-        self._set_aside = {}
 
     def close(self) -> None:
         self.engine.close()
@@ -85,17 +102,18 @@ class Binding:
 
     @property
     def held(self) -> Collection[Tensor]:
-        """The optimizer's parameters, frozen ones too."""
-        return self._group_of.keys()
+        """Return the optimizer's parameters, frozen ones too, but for those that are each rank's own."""
+        return [param for param in self._group_of if param not in self.own.names]
 
     @property
     def places(self) -> Places:
         ranks, roles = self.engine.plan.ranks, self.engine.roles
-        return {shard.param: (ranks.get(shard.name, 0), roles[shard.name].missed) for shard in self.engine.shards}
+        shards = {shard.param: shard.name for shard in self.engine.shards}
+        return {p: Place(ranks.get(n, 0), roles[n].missed, self._saved_rules.get(p)) for p, n in shards.items()}
 
     @property
     def _group_of(self) -> dict[Tensor, int]:
-        return {param: index for index, group in enumerate(self._groups()) for param in group["params"]}
+        return {param: index for index, group in enumerate(self.groups()) for param in group["params"]}
 
     def _fits(self, wanted: set[Tensor]) -> bool:
         engine, group_of = self.engine, self._group_of
@@ -104,13 +122,13 @@ class Binding:
 
     def _wanted(self) -> set[Tensor]:
         """As for AdamW, a parameter that is frozen after its backward pass still takes that step."""
-        arrivals, present = self.engine.arrivals, {shard.param for shard in self.engine.layout.shards}
-        with_gradient = {shard.param for shard in self.engine.shards if shard.name in arrivals}
+        gradients, present = self.engine.layout.gradients, {shard.param for shard in self.engine.layout.shards}
+        with_gradient = {shard.param for shard in self.engine.shards if gradients.has(shard.name)}
         wanted = {param for param in self.held if param.requires_grad or param in with_gradient}
         return {param for param in wanted if param in present or param not in self._names}
 
     def _wanted_anywhere(self) -> set[Tensor]:
-        require_agreement({"the sizes of the parameter groups": [len(group["params"]) for group in self._groups()]})
+        require_agreement({"the sizes of the parameter groups": [len(group["params"]) for group in self.groups()]})
         held, wanted = list(self.held), self._wanted()
         everyones = gather_json([index for index, param in enumerate(held) if param in wanted])
         return {held[index] for indices in everyones for index in indices}
@@ -118,12 +136,13 @@ class Binding:
     def _follow(self, wanted: set[Tensor]) -> None:
         old, was_open = self.engine, self.is_open
         if was_open:
-            old.before_parameters_change()
+            old.strategy.before_parameters_change()
         current = handover.kept_by(old)
-        kept = self._set_aside | current
+        kept = self.frozen | current
         if was_open:
-            old.layout.topology.lease.set_busy(False)
-        places = {param: (each.rank, old.stats.steps - each.steps) for param, each in kept.items()}
+            old.layout.topology.reservation.set_busy(False)
+        frozen = handover.set_aside(old, {param: each for param, each in current.items() if param not in wanted})
+        places = {param: Place(each.rank, old.stats.steps - each.steps) for param, each in kept.items()}
         self._replace(wanted, places, kept)
         trained = {shard.param: shard.info.shape for shard in self.engine.shards}
         fitting = {param: each for param, each in kept.items() if trained.get(param) == each.info.shape}
@@ -132,8 +151,7 @@ class Binding:
             handover.inherit_gradients(self.engine, old)
         if len(fitting) < len(trained) or not fitting.keys() <= current.keys():
             self.engine.peak_norm = 0.0  # More parameters have a larger norm, which is no spike.
-        frozen = {param: each.on_host() for param, each in current.items() if param not in trained}
-        self._set_aside = {param: each for param, each in self._set_aside.items() if param not in trained} | frozen
+        self.frozen = {param: each for param, each in self.frozen.items() if param not in trained} | frozen
 
     def _replace(self, trained: Collection[Tensor], places: Places, kept: Mapping[Tensor, Kept] = {}) -> None:
         old = self.engine
@@ -150,24 +168,38 @@ class Binding:
         with ExitStack() as on_failure:
             on_failure.push(layout.patches)
             with on_every_rank():
-                shards = self._shards_of(set(trained), layout)
+                self.own.names = {param: name for name, param in layout.own_parameters.items()}
+                shards = self._shards_of(set(trained) - self.own.names.keys(), layout)
                 for shard in shards:
-                    shard.info = replace(shard.info, use_muon=self._groups()[group_of[shard.param]].get("use_muon"))
+                    shard.info = self._with_rule(shard, self.groups()[group_of[shard.param]])
                 reshaped = [s for s in shards if s.param in kept and kept[s.param].info.shape != s.info.shape]
                 placed = {s.name: places[s.param] for s in shards if s.param in places and s not in reshaped}
-                plan = self._plan(shards, {name: rank for name, (rank, _) in placed.items()}, kept, layout)
-            missed = {name: count for name, (_, count) in placed.items()}
-            own = {param: each for each in self._nodes_own for group in each.param_groups for param in group["params"]}
+                plan = self._plan(shards, {name: place.rank for name, place in placed.items()}, kept, layout)
+            missed = {name: place.missed for name, place in placed.items()}
+            own = {
+                param: each
+                for each in self._script_optimizers
+                for group in each.param_groups
+                for param in group["params"]
+            }
             roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), own.get(s.param)) for s in shards}
             require_agreement({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             require_agreement({f"the group of {name}": role.group for name, role in roles.items()})
-            engine = _engine_for(layout, plan, self._settings, roles)
+            require_agreement({f"the rule of {name}": rule for name, rule in plan.rules.items()})
+            engine = _engine_for(Parts(layout, plan, self._settings, roles))
             engine.connect()
             on_failure.pop_all()
         if reshaped and steps:
             warnings.warn(f"{reshaped[0].name} has changed its shape, so its moments begin anew.", stacklevel=1)
         self._names |= {shard.param: shard.name for shard in layout.shards}
         return engine
+
+    def _with_rule(self, shard: Shard, group: Mapping[str, Any]) -> Parameter:
+        if self._script_optimizers:
+            return shard.info
+        if saved := self._saved_rules.get(shard.param):
+            return replace(shard.info, rule=saved, use_muon=saved == "muon")
+        return replace(shard.info, rule=group.get("rule"), use_muon=group.get("use_muon"))
 
     def _shards_of(self, trained: set[Tensor], layout: Layout) -> list[Shard]:
         """A parameter that was deleted from the model is left out."""
@@ -183,6 +215,12 @@ class Binding:
                     f"The model's {self._names[param]} is no longer the tensor that the optimizer holds, so it would "
                     "not be trained. Make the optimizer after sharding, after replacing layers, and after a load with "
                     "assign=True."
+                )
+        for shard in layout.shards:
+            if shard.param in trained and shard.param.is_complex():
+                raise LowRankError(
+                    f"{shard.name} is complex, and lowrank trains real parameters only. Store it as torch.view_as_real "
+                    "gives it, and call torch.view_as_complex in the forward pass."
                 )
         if len(untrained) == len(layout.shards):
             raise LowRankError("The optimizer has no trainable parameter. Set requires_grad on some before this.")
@@ -206,7 +244,7 @@ class Binding:
         return plan_with_ranks(infos, self._settings, element_size, ranks)
 
 
-def _engine_for(layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> Engine:
-    if not isinstance(plan, SyncPlan):
-        return Engine(layout, plan, settings, roles)
-    return (SiteEngine if settings.lighthouse else LocalEngine)(layout, plan, settings, roles)
+def _engine_for(parts: Parts) -> Engine:
+    if parts.settings.local_steps is None:
+        return Engine(EveryStep(parts))
+    return Engine(SiteSteps(parts) if parts.settings.lighthouse else LocalSteps(parts))

@@ -48,7 +48,7 @@ def record_event(stream: Any, device: torch.device) -> Any:
 
 def used_on_this_stream(tensor: Tensor) -> Tensor:
     """Keeps the allocator from handing out the tensor's memory again while the current stream may still read it."""
-    if has_streams(tensor.device):
+    if has_streams(tensor.device) and not tensor.is_sparse:
         tensor.record_stream(stream_api(tensor.device).current_stream(tensor.device))
     return tensor
 

@@ -1,56 +1,59 @@
 """The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from . import trainer, watch
+from . import trainers, watch
+from ._torch import load_with_hooks, state_dict_with_hooks
 from .announce import announce, check_release
 from .binding import Binding, LayOut
+from .choices import class_of
 from .comm.agreement import gather_json, on_every_rank, require_agreement
-from .comm.collectives import world_size
+from .comm.collectives import world_rank, world_size
 from .engine.engine import Engine
-from .engine.exchange import Averages
+from .engine.pending import Averages
 from .engine.vote import Intent
 from .errors import LowRankError
 from .layout.shard import Layout
 from .meter import Meter
-from .method import muon
 from .patches import LIBRARY_PATCHES
 from .settings import Settings, check_muon_options, read_settings
 from .stats import Stats
 from .storage import pieces, state_dicts
+from .visible_state import VisibleState
 
 GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 OWN_TO_A_NODE = ("offload", "metrics")
+ADAMW_OPTIONS = {"amsgrad": False, "maximize": False, "differentiable": False}
+ADAMW_OPTIONS |= {"bias_correction": True, "decoupled_weight_decay": True}
+"""Each with the only value that lowrank can honour."""
 
 
-def group_defaults(settings: Settings) -> dict[str, Any]:
-    """The keys that every parameter group has."""
+def group_defaults(settings: Settings, rule: str | None = None) -> dict[str, Any]:
+    """Return the keys that a parameter group has, under the settings' rule or another."""
     defaults = {key: getattr(settings, key) for key in GROUP_SETTINGS}
-    return defaults | {"momentum": settings.momentum} | muon.OPTIONS if settings.rule == "muon" else defaults
+    defaults |= {"momentum": settings.momentum} if (rule or settings.rule) == "muon" else {}
+    return defaults | class_of("rule", rule or settings.rule).options
 
 
-def adamw_groups(adamw: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """The parameter groups of an AdamW that lowrank is to replace."""
-    for group in adamw.param_groups:
-        for key, only in (("amsgrad", False), ("maximize", False), ("bias_correction", True)):
-            if group.get(key, only) != only:
-                raise LowRankError(f"lowrank cannot take the place of an AdamW with {key}={group[key]}. Leave it out.")
-    return adamw.param_groups
+def check_adamw_options(group: Mapping[str, Any]) -> None:
+    for key, only in ADAMW_OPTIONS.items():
+        if group.get(key, only) != only:
+            raise LowRankError(f"lowrank cannot take the place of an AdamW with {key}={group[key]}. Leave it out.")
 
 
 class LowRankOptimizer(torch.optim.Optimizer):
     stands_in = False
     """Whether it has replaced a script's own optimizer, whose checkpoints it may be given."""
-    nodes_own: Sequence[torch.optim.Optimizer] = ()
-    """With local steps, the script's optimizers that step some of its groups."""
+    script_optimizers: Sequence[torch.optim.Optimizer] = ()
+    """With local steps, the script's optimizers, if they step its groups."""
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         check_release("torch", torch.__version__)
@@ -61,21 +64,30 @@ class LowRankOptimizer(torch.optim.Optimizer):
         self._loss_scale: float | None = None
         self._saved: state_dicts.Pieces = {}
         """For the next `state_dict`, in the place of this rank's own piece."""
+        self._visible_state = VisibleState(self._holder_of)
+        self._arrivals_at_forward = -1
+        self._ended_by_a_drop: tuple[int, bool] | None = None
+        """If zero_grad has ended the last step: the gradients that had arrived, and whether other ranks stepped."""
         self.step_was_skipped = False
         super().__init__(params, group_defaults(self.settings))
-        self.state = state_dicts.no_state(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """On every rank. Its parameters are trained from the next `step` on."""
-        if misplaced := sorted((param_group.keys() & asdict(self.settings).keys()) - {*GROUP_SETTINGS, "momentum"}):
+        if misplaced := sorted(
+            (param_group.keys() & asdict(self.settings).keys()) - {*GROUP_SETTINGS, "momentum", "rule"}
+        ):
             raise LowRankError(
-                f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} can differ between "
-                "groups. Pass it to the optimizer; the 'dense' patterns choose what is not compressed."
+                f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} and rule can differ "
+                "between groups. Pass it to the optimizer; the 'dense' patterns choose what is not compressed."
             )
-        read_settings({k: v for k, v in param_group.items() if k in GROUP_SETTINGS and not torch.is_tensor(v)})
-        if self.settings.rule == "muon":
+        checked = {key: value for key, value in param_group.items() if key in (*GROUP_SETTINGS, "rule")}
+        read_settings({key: value for key, value in checked.items() if not torch.is_tensor(value)})
+        check_adamw_options(param_group)
+        if param_group.get("rule", self.settings.rule) == "muon":
             check_muon_options(param_group)
         super().add_param_group(param_group)
+        for key, value in group_defaults(self.settings, param_group.get("rule")).items():
+            param_group.setdefault(key, value)
 
     @property
     def engine(self) -> Engine:
@@ -91,7 +103,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     @property
     def binding(self) -> Binding:
-        """For what communicates."""
+        """Return the binding, for a caller that is about to communicate."""
         has_successor = self not in watch.ATTACHED and watch.training(watch.parameters_of(self))
         if self._is_detached or has_successor:
             raise LowRankError(
@@ -101,9 +113,9 @@ class LowRankOptimizer(torch.optim.Optimizer):
         return self._attached_binding()
 
     @property
-    def trained(self) -> dict[torch.Tensor, int]:
-        """Each trainable parameter, with the index of its group."""
-        return {p: index for index, group in enumerate(self.param_groups) for p in group["params"] if p.requires_grad}
+    def trained(self) -> set[Tensor]:
+        """Return the trainable parameters whose gradients are averaged."""
+        return {param for param in self._attached_binding().held if param.requires_grad}
 
     @property
     def stats(self) -> Stats:
@@ -126,22 +138,25 @@ class LowRankOptimizer(torch.optim.Optimizer):
         older = watch.training(model.parameters())
         for each in older:
             each.make_way()  # It can take the model back if this one is refused.
-        self._binding = Binding(lambda: self.param_groups, self.settings, lay_out, self.nodes_own)
+        self._binding = Binding(lambda: self.param_groups, self.settings, lay_out, self.script_optimizers)
         for each in older:
             each.detach()
         self._take_hold()
+        self.show_state()
         announce(self.engine)
 
     def _lay_out_and_watch(self, model: nn.Module, lay_out: LayOut, trained: Collection[torch.Tensor]) -> Layout:
         def at_a_site(model: nn.Module, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-                self.engine.before_forward()
+                self.engine.strategy.before_forward()
                 layout.tokens.add(args, kwargs)
 
         layout = lay_out(trained)
         if self.settings.lighthouse:
             layout.patches.before_forward(model, at_a_site, with_kwargs=True)
         self.meter.watch(model, layout)
+        if self.settings.local_steps:
+            trainers.watch_exports(self, model, layout.patches)
         return layout
 
     def shared_weights(self) -> AbstractContextManager[None]:
@@ -149,12 +164,13 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
         Nothing crosses between nodes. Without local steps, the model always has them.
         """
-        return self.engine.showing_shared_weights() if self in watch.ATTACHED else nullcontext()
+        return self.engine.strategy.showing_shared_weights() if self in watch.ATTACHED else nullcontext()
 
     def synchronize(self) -> None:
         """On every rank. With local steps, give all nodes the mean of their weights, as at the end of a run."""
         if self in watch.ATTACHED:
-            self.engine.synchronize()
+            self._notice_a_drop()
+            self.engine.strategy.synchronize()
 
     def detach(self) -> None:
         """Give the model back as it was, on every rank. Gradients that no step has used are dropped.
@@ -167,28 +183,90 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def make_way(self) -> None:
         """For a dense optimizer of the same parameters. If this one steps after all, it takes the model back."""
         if self in watch.ATTACHED:
-            self.engine.before_letting_go()
-        self.let_go()
+            self.engine.strategy.before_letting_go()
+        self.release_model()
 
-    def let_go(self) -> None:
-        """With no collective."""
+    def release_model(self) -> None:
+        """Remove our hooks from the model. It does not communicate, so one rank may call it alone."""
         if self._binding is not None and self in watch.ATTACHED:
             del watch.ATTACHED[self]
             self._binding.close()
+            for shard in self.engine.shards if self.engine.pending is not None else ():
+                shard.param.grad = None
             self._let_go_of_libraries()
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """Collective. A step with inf or NaN in any rank's gradient is skipped on all. Uses up the gradients."""
+        """Collective. A step with inf or NaN in any rank's gradient is skipped on all.
+
+        The gradients stay in `.grad` until the next pass, which does not add to them.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._commit()
+        if not self._has_taken_this_step():
+            self._commit()
+        self._ended_by_a_drop = None
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self in watch.ATTACHED:
-            self.engine.discard()
-        self._forget_step()
+        with self.zeroing(watch.parameters_of(self), set_to_none):
+            super().zero_grad(set_to_none)
+
+    @contextmanager
+    def zeroing(self, params: Collection[Tensor], set_to_none: bool = True) -> Iterator[None]:
+        """For a block that zeroes these gradients. If that drops a whole step's, it is collective, and ends the step.
+
+        A script that tests its gradients by hand sees other values on each node, so one node alone may skip `step()`.
+        The others are waiting there, and would miss it.
+        """
+        drops_step = self._would_drop_a_step(set(params))
+        if drops_step:
+            self.engine.pending_step().before_drop()
+        yield
+        if drops_step:
+            self._commit(skips=True)
+        if self in watch.ATTACHED and not set_to_none:
+            self.engine.layout.gradients.keep_spent()
+
+    def before_forward(self) -> None:
+        """For back ends, before each forward pass with gradients."""
+        self._notice_a_drop()
+        if self.engine.pending is None:
+            self.follow_state()
+        self._arrivals_at_forward, self._ended_by_a_drop = self.engine.arrivals, None
+        self.engine.before_forward()
+
+    def follow_state(self) -> None:
+        """Take over what the script has replaced or deleted in `state`."""
+        self._visible_state.follow_script()
+
+    def show_state(self) -> None:
+        """Bring `state` up to date, after the engine may have been replaced."""
+        if not self.script_optimizers:
+            self._visible_state.show(self._attached_binding())
+
+    def _holder_of(self, param: Tensor) -> torch.optim.Optimizer:
+        return self
+
+    def _would_drop_a_step(self, zeroed: Collection[Tensor]) -> bool:
+        if self not in watch.ATTACHED or (pending := self.engine.pending) is None:
+            return False
+        remaining = (
+            shard for shard in self.engine.shards if shard.param not in zeroed and shard.param.grad is not None
+        )
+        return self.engine.layout.gradients.are_visible and pending.is_whole and not any(remaining)
+
+    def _notice_a_drop(self) -> None:
+        """The script may have set every `.grad` to None by hand."""
+        if self._would_drop_a_step(()) and self.engine.pending_step().had_gradients:
+            self._commit(skips=True)
+
+    def _has_taken_this_step(self) -> bool:
+        """Return whether zero_grad has ended the step that the script is still in."""
+        if self._ended_by_a_drop is None or self._ended_by_a_drop[0] != self.engine.arrivals:
+            return False
+        return self._ended_by_a_drop[1] or all(shard.param.grad is None for shard in self.engine.shards)
 
     def _take_hold(self) -> None:
         if self not in watch.ATTACHED:
@@ -197,53 +275,81 @@ class LowRankOptimizer(torch.optim.Optimizer):
             self._patch_libraries()
 
     def _patch_libraries(self) -> None:
-        watch.watch_other_optimizers_and_loads()
-        trainer.redirect()
+        watch.redirect()
+        trainers.redirect()
 
     @torch.no_grad()
-    def _prepare(self, commits: bool = False) -> Averages:
-        """Collective. The averages of the gradients so far."""
+    def _prepare(self, commits: bool = False, skips: bool = False) -> Averages:
+        """Collective. Return the averages of the gradients so far."""
         binding = self.binding
         self._take_hold()
-        return binding.prepare(Intent(self._clip_limit(), self._loss_scale, commits))
+        self.follow_state()
+        # Weights must not change between a forward pass and its backward pass.
+        vetoes = skips and self._arrivals_at_forward == self.engine.arrivals
+        rates = tuple(float(group.get("lr") or 0) for group in self._hyperparameters())
+        averages = binding.prepare(Intent(self._clip_limit(), self._loss_scale, commits, skips, vetoes, rates=rates))
+        self.show_state()
+        return averages
+
+    def _commit(self, skips: bool = False) -> None:
+        self._begin_commit(skips)
+        self._end_commit()
 
     @torch.no_grad()
-    def _commit(self) -> None:
-        averages, groups, self._saved = self._prepare(commits=True), self._hyperparameters(), {}
-        loss = self.meter.take_loss(self._loss_scale or 1.0)
-        if not averages.vote.intent.has_gradient:
-            self.engine.commit_nothing()
-            self.step_was_skipped = False
+    def _begin_commit(self, skips: bool = False) -> None:
+        averages, self._saved = self._prepare(commits=True, skips=skips), {}
+        engine, vote = self.engine, averages.vote
+        self._loss = self.meter.take_loss(engine.pending_step().unscaled_by * (self._loss_scale or 1.0))
+        self._is_a_step = vote.has_gradient and not vote.all_skip
+        self._ended_by_a_drop = (engine.arrivals, not vote.all_skip) if skips else None
+        engine.begin_commit(averages, self._hyperparameters())
+        self.step_was_skipped = self._is_a_step and engine.last_update is None
+        if engine.last_update is not None and not self.script_optimizers:
+            self.binding.own.step(*engine.last_update)
+        if skips and not vote.all_skip:
+            warnings.warn(
+                f"Rank {world_rank()} has dropped a step's gradients, and other ranks have called step(). That was "
+                "this rank's step too, to which it added nothing. To drop a batch and take another in the same step, "
+                "run its backward pass under no_sync.",
+                stacklevel=1,
+            )
+        if not vote.has_gradient and not skips:
             warnings.warn(
                 "optimizer.step() found no gradient on any rank, and changed nothing. Call it after backward(), with "
                 "no zero_grad() or other step() between the two, and check that the loss depends on its parameters.",
                 stacklevel=1,
             )
-        else:
-            self.step_was_skipped = not self.engine.commit(averages, groups)
-            self.meter.step_ended(self.engine, loss, groups[0]["lr"])
+
+    @torch.no_grad()
+    def _end_commit(self) -> None:
+        self.engine.end_commit()
+        if self._is_a_step:
+            self.meter.step_ended(self.engine, self._loss, self._hyperparameters()[0].get("lr") or 0)
         self._forget_step()
-        watch.require_synchronised(self.engine)
+        if self._is_a_step:
+            watch.require_synchronised(self.engine)
 
     def _hyperparameters(self) -> list[dict[str, Any]]:
-        """For the step that is being committed."""
+        """Return the groups as they are for the step that is being committed."""
         return self.param_groups
 
     def _clip_limit(self) -> float | None:
-        """The lower of the setting and of what this step has been asked for. 0 stands for none."""
+        """Return the lower of the setting and of what this step has been asked for. 0 stands for none."""
         return min(filter(None, (self._max_norm, self.settings.max_grad_norm)), default=None)
 
     def _forget_step(self) -> None:
         self._max_norm = self._loss_scale = None
-        super().zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state. Every rank has its own, and must save it; but see `consolidate_state_dict`."""
-        return state_dicts.build(self.param_groups, self.saved_pieces())
+        """Return this rank's state, with no collective. Under DDP, rank 0's is enough to go on from."""
+        return state_dict_with_hooks(self, lambda: state_dicts.build(self.param_groups, self.saved_pieces()))
 
     def saved_pieces(self) -> state_dicts.Pieces:
         # Accelerate saves and loads an optimizer before DeepSpeed has attached it.
-        return self._saved if self._saved or self._binding is None else state_dicts.own_piece(self.engine)
+        if self._saved or self._binding is None:
+            return self._saved
+        self.follow_state()
+        return state_dicts.own_piece(self._binding)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Collective. Until the next step, `state_dict()` on a node's first rank has the state of the whole node.
@@ -252,10 +358,13 @@ class LowRankOptimizer(torch.optim.Optimizer):
         """
         if to != 0:
             raise LowRankError(f"State is consolidated on the first rank of each node, not on {to}. Save on rank 0.")
-        self._saved = state_dicts.pieces_of_node(self.binding.engine)
+        self._saved = state_dicts.pieces_of_node(self.binding)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective."""
+        load_with_hooks(self, self._load_state_dict, state_dict)
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups, saved = state_dict.get("param_groups", []), state_dicts.find_pieces(state_dict)
         if self._binding is None and groups and not saved and not state_dicts.is_another_optimizers(state_dict):
             self.load_groups(groups)
@@ -280,8 +389,16 @@ class LowRankOptimizer(torch.optim.Optimizer):
         elif self.stands_in and all(gather_json(state_dicts.is_only_rank_0(saved, unpacked))):
             state_dicts.warn_of_fresh_state(state_dicts.ONLY_RANK_0)
         else:
-            pieces.load_pieces(self.binding, unpacked)
+            self.load_unpacked(unpacked)
             self.engine.masters.remainders_were_loaded()
+
+    def load_unpacked(self, unpacked: Sequence[pieces.Piece]) -> None:
+        """Collective."""
+        self.follow_state()
+        try:
+            pieces.load_pieces(self.binding, unpacked)
+        finally:
+            self.show_state()
 
     def check_groups(self, groups: list[dict[str, Any]]) -> None:
         state_dicts.check_groups(self.param_groups, groups)
@@ -289,10 +406,11 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def load_groups(self, groups: list[dict[str, Any]]) -> None:
         state_dicts.load_groups(self.param_groups, groups)
         self._saved = {}
-        self.zero_grad()
+        self._forget_step()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the groups and this rank's state, and no model."""
         unattached = {"_binding": None, "_is_detached": False, "_max_norm": None, "_loss_scale": None}
+        unattached |= {"_ended_by_a_drop": None}
         own = {"settings": self.settings, "step_was_skipped": self.step_was_skipped, "_saved": self.saved_pieces()}
         return super().__getstate__() | unattached | own

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ._torch import without_pre_hook
+from ._torch import without_hook
 
 
 class Patches(ExitStack):
@@ -53,14 +53,16 @@ class Patches(ExitStack):
         self.callback(hook.remove)
 
     def before_forward(self, module: nn.Module, hook: Callable[..., None], with_kwargs: bool = False) -> None:
-        """A forward pre-hook that copies and pickles of the module go without."""
-        handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=with_kwargs)
+        self.keep_out_of_copies(module, module.register_forward_pre_hook(hook, prepend=True, with_kwargs=with_kwargs))
+
+    def keep_out_of_copies(self, module: nn.Module, handle: RemovableHandle) -> None:
+        """Keep a forward pre-hook or a state dict's hook, which copies and pickles of the module go without."""
         self.keep(handle)
         stock = module.__getstate__
 
         def state_without_hook() -> dict[str, Any]:
             state = {name: value for name, value in stock().items() if name != "__getstate__"}
-            return without_pre_hook(state, handle)
+            return without_hook(state, handle)
 
         # Not by setattr, which a compiled module passes on to the one inside it.
         vars(module)["__getstate__"] = state_without_hook
@@ -99,4 +101,4 @@ class SharedPatches(Patches):
 
 
 LIBRARY_PATCHES = SharedPatches()
-"""Of torch, DeepSpeed, Accelerate and Trainer. docs/scripts.md lists them."""
+"""The patches of other libraries' classes and functions. docs/scripts.md lists them."""

@@ -4,17 +4,16 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .choices import CHOICES
 from .errors import LowRankError
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    # The defaults suit pretrained models too: see method/drift.py.
-    "fine-tune": {},
-    # arXiv 2602.08007. Its own refresh is in engine/published.py.
+    # arXiv 2602.08007. Its own refresh is in strategies/every_step/published.py.
     "tsr-adam": {
         "refresh_every": 100,
         "embedding_refresh_every": 2,
@@ -30,6 +29,8 @@ LOCAL_MOMENTUM = 0.8
 MOST_LOCAL_STEPS, MOST_STREAMS = 1000, 64
 EVERY_STEP = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 """What sites do without local steps: they average their deltas after every step."""
+OUTER_STEP_OF_SITES = {"outer_lr": 0.8, "outer_momentum": 0.6}
+"""Sites may have different optimizers and must take the same outer step, so theirs follows from none."""
 _OF_SITES = ("site", "site_address", "site_streams", "site_timeout", "site_tokens")
 _OF_LOCAL_STEPS = ("sync_delay", "outer_lr", "outer_momentum")
 _OF_CORES = (
@@ -52,8 +53,10 @@ class Settings:
     momentum: float = 0.95
     """Muon's."""
 
+    bits: float | None = None
+    """The budget, in bits a parameter a step."""
     compression: float | None = None
-    """A budget in place of ranks: send this many times fewer bytes than a dense all-reduce."""
+    """The budget, as how many times fewer bytes than a dense all-reduce in the model's dtype."""
     rank: int | None = None
     embedding_rank: int | None = None
     """For embeddings and the output head. Follows `rank`."""
@@ -69,6 +72,7 @@ class Settings:
     """Bring rows and columns to one magnitude, in the gradient and in the update."""
     wire_bits: int | None = None
     """Bits for each number of a core or sketch. Left out: 4, or 2 under a tight budget."""
+    codec: str = "levels"
     compress: tuple[str, ...] = ()
     """Patterns of parameter names to compress although they would be left dense."""
     dense: tuple[str, ...] = ()
@@ -78,8 +82,9 @@ class Settings:
     """Nodes train by themselves, and each part of the model is synced once in this many steps."""
     sync_delay: int | None = None
     """Steps from when a sync leaves until it lands."""
-    outer_lr: float = 0.8
-    outer_momentum: float = 0.6
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
+    """Left out, both follow from the node's own momentum."""
 
     lighthouse: str | None = None
     """HOST:PORT. With it, this job is one site of a run."""
@@ -94,6 +99,7 @@ class Settings:
 
     node_size: int | None = None
     """Ranks that share a fast link."""
+    link: str = "process_group"
     link_timeout: float | None = None
     """Seconds for which another node may be silent. Left out, it is the process group's timeout."""
     offload: bool = False
@@ -105,6 +111,10 @@ class Settings:
     seed: int = 0
     preset: str = "default"
 
+    def budget(self, element_size: int) -> float | None:
+        """Return the stated budget in bits a parameter a step, for gradients of this many bytes a number."""
+        return 8 * element_size / self.compression if self.compression else self.bits
+
 
 def _number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
@@ -112,6 +122,10 @@ def _number(value: Any) -> bool:
 
 def _whole(least: int) -> tuple[Callable[[Any], bool], str]:
     return lambda v: _number(v) and v == int(v) and least <= v < 2**31, f"a whole number, {least} or more"
+
+
+def _one_of(names: Collection[str]) -> tuple[Callable[[Any], bool], str]:
+    return lambda v: isinstance(v, str) and v in names, " or ".join(map(repr, names))
 
 
 def split_address(address: str) -> tuple[str, range]:
@@ -144,7 +158,7 @@ _PATTERNS = (
 )
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
-    **dict.fromkeys(["eps", "scale", "embedding_scale", "outer_lr", "site_timeout", "link_timeout"], _POSITIVE),
+    **dict.fromkeys(["bits", "eps", "scale", "embedding_scale", "outer_lr", "site_timeout", "link_timeout"], _POSITIVE),
     **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay", "site_tokens"], _whole(1)),
     **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
     **dict.fromkeys(["check_every", "seed"], _whole(0)),
@@ -154,7 +168,6 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: _listing(v) and len(v) == 2 and all(_number(beta) and 0 <= beta < 1 for beta in v),
         "two numbers from 0 to below 1, such as [0.9, 0.999]",
     ),
-    "rule": (lambda v: v in ("adam", "muon"), "'adam' or 'muon'"),
     **dict.fromkeys(
         ["momentum", "outer_momentum"], (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.8")
     ),
@@ -171,7 +184,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "site_streams": (lambda v: _whole(1)[0](v) and v <= MOST_STREAMS, f"a whole number from 1 to {MOST_STREAMS}"),
     "metrics": (lambda v: isinstance(v, str) and bool(v), 'a folder, such as "runs/first"'),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
-    "preset": (lambda v: isinstance(v, str) and v in PRESETS, " or ".join(map(repr, PRESETS))),
+    "preset": _one_of(PRESETS),
 }
 _MUON_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["use_muon", "nesterov"], _FLAG),
@@ -200,15 +213,15 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         if value is None:
             continue
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        valid, wanted = _CHECKS[key]
+        valid, wanted = _one_of(CHOICES[key]) if key in CHOICES else _CHECKS[key]
         if not valid(value):
             hint = ' Only Trainer and Accelerate fill in "auto".' if value == "auto" else ""
             raise LowRankError(f"The setting {key!r} is {value!r}. It must be {wanted}.{hint}")
         if key in ("compress", "dense", "betas"):
             value = (value,) if isinstance(value, str) else tuple(value)
         values[key] = int(value) if "int" in types[key] else value
-    if "compression" in values and "rank" in values:
-        raise LowRankError("Both 'compression' and 'rank' are set, and the budget picks the ranks. Remove one of them.")
+    if len(budgets := [key for key in ("bits", "compression", "rank") if key in values]) > 1:
+        raise LowRankError(f"Both {budgets[0]!r} and {budgets[1]!r} are set, and each gives the budget. Remove one.")
     if values.get("preset") == "tsr-adam" and values.get("residual"):
         raise LowRankError(
             "The preset 'tsr-adam' has no step that would send a residual. Remove 'residual', or the preset."
@@ -225,11 +238,13 @@ def _site_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
         if unused := [key for key in _OF_SITES if key in values]:
             raise LowRankError(f"{unused[0]!r} belongs to a run of several sites. Set 'lighthouse' too, or remove it.")
         return {}
+    if unused := [key for key in ("codec", "link") if key in values]:
+        raise LowRankError(f"Sites have a {unused[0]} of their own. Remove {unused[0]!r}, or 'lighthouse'.")
     if "site" not in values:
         raise LowRankError(
             "With a 'lighthouse', each job needs a name of its own. Set 'site', to \"paris\" for example."
         )
-    return {} if "local_steps" in values else EVERY_STEP | {"momentum": Settings.momentum}
+    return OUTER_STEP_OF_SITES if "local_steps" in values else EVERY_STEP | {"momentum": Settings.momentum}
 
 
 def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,7 +258,7 @@ def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
         source = "the preset" if unused[0] in PRESETS[values.get("preset", "default")] else "it"
         raise LowRankError(
             f"{unused[0]!r} is for cores, and neither local steps nor sites send any. Remove {source}: "
-            "'compression' sets the traffic."
+            "'bits' sets the traffic."
         )
     if local_steps > MOST_LOCAL_STEPS:
         raise LowRankError(f"'local_steps' is {local_steps}. It must be at most {MOST_LOCAL_STEPS}.")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Pace(NamedTuple):
-    """Of one step, by this rank's clock."""
+    """How one step went, by this rank's clock."""
 
     seconds: float = 0.0
     """From its first forward pass."""
@@ -67,7 +67,7 @@ class Stats:
 
 
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside a framework's wrappers."""
+    """Return the optimizer inside a framework's wrappers, or lowrank's if that goes with it."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    return optimizer
+    return getattr(optimizer, "lowrank", optimizer)

@@ -12,7 +12,7 @@ LONG = (
     r"3x2",
     r"(ddp|zero1)-2x2",
     r"\[(fsdp1|fsdp2|zero2)-1\]",
-    r"^test_(any_calls_on_two_models|replicas_agree_whenever).*\[6-",
+    r"^test_any_calls_on_two_models.*\[6-",
     r"^test_own_count_and_plan_agree.*-3-1\]",
     r"^test_a_second_optimizer_trains.*\[adamw-True-(plain|flat|zero3)",
     r"^test_the_planner_has_the_counts.*\[1b-",

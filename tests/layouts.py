@@ -57,7 +57,10 @@ def everything(trainee):
     """Copies of all that this rank keeps from step to step."""
     engine = trainee.optimizer.engine
     tensors = [*engine.residuals().values(), *(shard.weight() for shard in engine.shards)]
-    return [tensor.clone() for tensor in (*tensors, *engine.masters.remainders.values(), *engine.shared_state())]
+    return [
+        tensor.clone()
+        for tensor in (*tensors, *engine.masters.remainders.values(), *engine.strategy.replicated_state())
+    ]
 
 
 def identical(first, second):

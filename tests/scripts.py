@@ -32,6 +32,12 @@ def mine(step):
     return batch(step, 24).chunk(dist.get_world_size())[dist.get_rank()]
 
 
+def gathered(tensor):
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return parts
+
+
 class Script:
     def __init__(self, kind, module=None, **ddp):
         self.kind, self.module = kind, Probe() if module is None else module

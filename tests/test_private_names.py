@@ -11,6 +11,7 @@ from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -42,11 +43,25 @@ SEQUENCE, GROUP, INT = instance(list, tuple), instance(dist.ProcessGroup), insta
 BOOL, TENSOR, DTYPE = instance(bool), instance(Tensor), instance(torch.dtype)
 NAMES = {
     "lowrank_core/_torch.py": {
-        "torch": {"_foreach_copy_": callable},
+        "torch": {
+            **dict.fromkeys(["_foreach_copy_", "_foreach_mul_", "_C._current_graph_task_id"], callable),
+            "autograd.Variable._execution_engine.queue_callback": callable,
+        },
+        "fsdp2 parameter": {"sharded_param._local_tensor": TENSOR, "sharded_param._version": INT},
+        "fused optimizer": {
+            f"_optimizer_{kind}_{when}_hooks": instance(dict)
+            for kind in ("step", "state_dict", "load_state_dict")
+            for when in ("pre", "post")
+        },
         "world": {"_get_backend": callable, "_device_types": lambda devices: torch.device("cpu") in devices},
         "gloo": {"options._timeout": instance(timedelta), "options._devices": SEQUENCE, "options._threads": INT},
         "ProcessGroupGloo": {"_Options": callable},
-        "module": {"_non_persistent_buffers_set": instance(set), "_forward_pre_hooks": instance(dict)},
+        "module": {
+            "_non_persistent_buffers_set": instance(set),
+            **dict.fromkeys(
+                ["_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_state_dict_hooks"], instance(dict)
+            ),
+        },
         "hook": {"id": INT},
         "fsdp1 parameter": {"_fsdp_flattened": BOOL},
     },
@@ -61,7 +76,13 @@ NAMES = {
             ),
             "_set_static_graph": takes("self"),
             "_pre_forward": takes("self", "inputs"),
-            "_post_forward": takes("self", "output"),
+            "_post_forward": mentions("self.reducer.prepare_for_backward", "_static_graph_delay_allreduce_enqueued"),
+        },
+        "a DDP": {
+            "reducer.prepare_for_backward": callable,
+            "_join_config.enable": BOOL,
+            "_join_config.construct_disabled_join_config": takes(),
+            "_static_graph_delay_allreduce_enqueued": BOOL,
         },
         "fused optimizer": {"_step_supports_amp_scaling": BOOL, "_optimizer_step_post_hooks": instance(dict)},
         "state_dict_loader": {"_load_state_dict": takes("state_dict", "storage_reader")},
@@ -69,11 +90,9 @@ NAMES = {
         "scheduled optimizer": {"step._wrapped_by_lr_sched": BOOL, "_opt_called": BOOL},
         "clip_grad": {
             "clip_grad_norm_.__wrapped__": takes("parameters", "max_norm", "norm_type"),
-            "clip_grad_value_.__wrapped__": takes("parameters"),
             "_clip_grads_with_norm_.__wrapped__": takes("parameters", "max_norm", "total_norm"),
         },
         "GradScaler": {"_unscale_grads_": takes("self", "optimizer", "inv_scale", "found_inf")},
-        "ShardedGradScaler": {"_unscale_grads_": takes("self", "optimizer", "inv_scale", "found_inf")},
         "fsdp2 module": {"_get_fsdp_state": takes()},
         "fsdp2 state": {"_fsdp_param_groups": SEQUENCE, "_fsdp_param_group": bool},
         "fsdp2 group": {
@@ -84,7 +103,7 @@ NAMES = {
             "mesh_info.mesh": lambda mesh: mesh.shape == (2, 2),
             "gradient_divide_factor": instance(NONE),
             "fsdp_params": SEQUENCE,
-            "reduce_grads": BOOL,
+            "_all_reduce_hook": instance(NONE),
             "unshard": callable,
             "post_backward": callable,
             "_all_gather_result.all_gather_output": TENSOR,
@@ -118,25 +137,28 @@ NAMES = {
     },
     "fsdp_lowrank/_huggingface.py": {
         "accelerate.accelerator": {
-            "save_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "output_dir"),
-            "load_fsdp_optimizer": takes("fsdp_plugin", "accelerator", "optimizer", "model", "input_dir"),
-            "save_accelerator_state": takes("output_dir", "model_states", "optimizers"),
-            "load_accelerator_state": takes("input_dir", "models", "optimizers", "schedulers"),
-            "Accelerator.clip_grad_norm_": takes("self", "parameters", "max_norm", "norm_type"),
+            "Accelerator.save_state": mentions("self._optimizers", "return save_location"),
+            "Accelerator.load_state": mentions("self._optimizers", "hook(models, input_dir)"),
         },
-        "accelerator": {"_optimizers": SEQUENCE, "distributed_type": instance(str), "unscale_gradients": callable},
+        "accelerator": {
+            **dict.fromkeys(["_optimizers", "_schedulers"], SEQUENCE),
+            "distributed_type": instance(str),
+            "register_load_state_pre_hook": takes("hook"),
+        },
         "accelerated scheduler": {"scheduler._last_lr": SEQUENCE},
         "accelerated optimizer": {"scaler": instance(NONE), "optimizer": instance(torch.optim.Optimizer)},
         "transformers.trainer": {
             "SCHEDULER_NAME": instance(str),
-            "save_fsdp_optimizer": callable,
-            "load_fsdp_optimizer": callable,
+            "save_fsdp_model": takes("fsdp_plugin", "accelerator", "model", "output_dir"),
+            "get_fsdp_ckpt_kwargs": takes(),
             "Trainer._save_optimizer_and_scheduler": takes("self", "output_dir"),
             "Trainer._load_optimizer_and_scheduler": takes("self", "checkpoint"),
         },
         "trainer": {
             **dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled", "args.should_save"], BOOL),
             "lr_scheduler": instance(NONE),
+            "model": instance(nn.Module),
+            "accelerator.state.__class__.__init__": mentions("self.fsdp_plugin"),
         },
     },
     "ds_lowrank/_huggingface.py": {
@@ -149,6 +171,8 @@ NAMES = {
             "zero.GatheredParameters.__exit__": callable,
             "utils.safe_set_full_fp32_param": mentions("_z3_optimizer", "_hp_mapping", "set_full_hp_param"),
             "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint": mentions("tag", "lazy_mode"),
+            "utils.safe_get_full_grad": mentions("get_fp32_grad_for_param", "_hp_mapping", "get_full_hp_grad"),
+            "utils.safe_set_full_grad": mentions("set_fp32_grad_for_param", "set_full_hp_grad"),
             "utils.groups.mesh_device": instance(NONE),
             "zero.Init": takes("module", "data_parallel_group"),
             "runtime.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE": bool,
@@ -159,6 +183,10 @@ NAMES = {
             "__init__": lambda init: {"args", "mesh_device"} <= inspect.signature(init).parameters.keys(),
             "__del__": takes("self"),
             "_broadcast_model": takes("self"),
+            "_backward_prologue": mentions("_support_torch_style_backward", "_running_engine_backward"),
+            "_backward_epilogue": takes("self"),
+            "_common_checkpoint_state": mentions("training_dataloader.data_sampler", "random_ltd_scheduler"),
+            **dict.fromkeys(["curriculum_learning_enabled", "random_ltd_enabled"], takes("self")),
             "_configure_optimizer": takes("self", "client_optimizer", "model_parameters"),
             "_take_model_step": takes("self", "lr_kwargs"),
             "_zero3_consolidated_16bit_state_dict": takes("self", "exclude_frozen_parameters"),
@@ -182,6 +210,9 @@ NAMES = {
             "optimizer": bool,
             "basic_optimizer": bool,
             "seq_dp_world_size": INT,
+            **dict.fromkeys(["_support_torch_style_backward", "_running_engine_backward"], BOOL),
+            "_manual_backward_expected": BOOL,
+            "training_dataloader": instance(NONE),
             "torch_autocast_z0_gradscaler": instance(NONE),
             "_global_grad_norm": lambda norm: norm > 0,
             "_is_gradient_accumulation_boundary": lambda boundary: boundary is False,
@@ -205,7 +236,6 @@ NAMES = {
 
 def torch_objects():
     from torch.distributed.checkpoint import state_dict_loader
-    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
     fsdp2, fsdp1 = probe("fsdp2", 2, dtype="bf16"), probe("fsdp1", 2)
     train(fsdp2, [0])
@@ -227,10 +257,10 @@ def torch_objects():
         "state_dict_loader": state_dict_loader,
         "fsdp2 chunk": state._fsdp_param_group.fsdp_params[0].sharded_param.__create_chunk_list__()[0],
         "DDP": nn.parallel.DistributedDataParallel,
+        "a DDP": nn.parallel.DistributedDataParallel(nn.Linear(1, 1), static_graph=True),
         "scheduled optimizer": scheduled,
         "clip_grad": nn.utils.clip_grad,
         "GradScaler": torch.amp.GradScaler,
-        "ShardedGradScaler": ShardedGradScaler,
         "fsdp2 module": fsdp2.model,
         "fsdp2 state": state,
         "fsdp2 group": state._fsdp_param_group,
@@ -319,11 +349,23 @@ def borrowed_names(path):
 
 
 PUBLIC = (Tensor, nn, nn.Module, dist, dist.group, torch.amp, torch.optim, torch.optim.Optimizer, torch.cuda.Stream)
-PYTHON = (dict, str, types, types.FunctionType, types.CellType, inspect, inspect.Signature, inspect.BoundArguments)
+PYTHON = (
+    np,
+    list,
+    dict,
+    str,
+    types,
+    types.FunctionType,
+    types.CellType,
+    inspect,
+    inspect.Signature,
+    inspect.BoundArguments,
+)
 OURS = {
     *("_module", "between_nodes", "flat", "sharded", "stats", "trained", "wanted", "check", "set_up_optimizer"),
     *("before_step", "after_step", *dir(Patches), *dir(Stats())),
     *("make_way_for", "lowrank_edit", "_method", "length", "is_collected", "shared_weights"),
+    *("of", "param", "script_optimizers", "check_scaling", "methods", "default"),
 }
 OF_OLDER_DEEPSPEED = {"compression_scheduler", "_configure_compression_scheduler"}
 """tests/stacks/test_oldest_deepspeed.py runs these."""
@@ -335,6 +377,7 @@ def test_no_name_goes_unwatched(module):
     harmless = {name for holder in (*PUBLIC, *PYTHON) for name in dir(holder) if not re.match(r"_[^_]", name)}
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
+    harmless |= {"fsdp_plugin", "data_sampler", "random_ltd_scheduler"}  # Functions above are held to mention them.
     harmless |= {"serialization", "safe_globals", "rank", "empty_like", "set_device", "mesh_dim_names", "device_rank"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 

@@ -11,8 +11,8 @@ from typing import Any
 
 PROJECT = Path(__file__).parents[2]
 METHOD = (
-    *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine")),
-    *(f"lowrank_core/{name}.py" for name in ("settings", "comm/codec", "links/message")),
+    *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine", "rules", "strategies/every_step")),
+    *(f"lowrank_core/{name}.py" for name in ("settings", "codecs/levels", "links/message")),
 )
 """What decides lowrank's numbers."""
 

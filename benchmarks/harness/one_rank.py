@@ -10,16 +10,17 @@ from torch import Tensor
 from lowrank_core.comm.peers import Peers
 from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
-from lowrank_core.engine.parts import Role
+from lowrank_core.engine.parts import Parts, Role
 from lowrank_core.engine.vote import Intent
-from lowrank_core.layout.gradients import TakenGradients
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
+from lowrank_core.layout.taken import TakenGradients
 from lowrank_core.optimizer import group_defaults
 from lowrank_core.patches import Patches
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import Span, even_share
+from lowrank_core.strategies.every_step.strategy import EveryStep
 
 
 class StandInGroup:
@@ -74,7 +75,7 @@ class OneRank:
         self._gradients, settings = TakenGradients(), read_settings(chosen)
         layout = Layout(shards, node_spans, self._gradients, topology, device, torch.bfloat16)
         plan = make_plan(parameters, settings, layout.gradient_dtype.itemsize)
-        self.engine = Engine(layout, plan, settings, dict.fromkeys(node_spans, Role(group=0)))
+        self.engine = Engine(EveryStep(Parts(layout, plan, settings, dict.fromkeys(node_spans, Role(group=0)))))
 
     def new_gradients(self) -> dict[str, Tensor]:
         return {shard.name: torch.empty_like(shard.param) for shard in self.engine.layout.shards}

@@ -81,11 +81,11 @@ class Journal:
         engine = optimizer.engine
         everything = [fragment for part in engine.plan.parts for fragment in part]
 
-        @engine.layout.patches.around(engine.shared, "step")
+        @engine.layout.patches.around(engine.strategy.shared, "step")
         def step(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             stock(*args, **kwargs)
-            fingerprint = int(engine.shared.measure(everything).fingerprint)
-            self.write(site=optimizer.settings.site, entry=engine.syncs.head.entries, fingerprint=fingerprint)
+            fingerprint = int(engine.strategy.shared.measure(everything).fingerprint)
+            self.write(site=optimizer.settings.site, entry=engine.strategy.syncs.head.entries, fingerprint=fingerprint)
 
     def write_step(self, optimizer: Any) -> None:
         stats = optimizer.stats

@@ -1,11 +1,13 @@
 """Dense traffic inside a node, a bucket at a time: the mean of gradients, and the gather of updated weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lowrank_core.devices import used_on_this_stream
+from lowrank_core.log import phase
 from lowrank_core.spans import ceil_div, even_share, pad_to
 
 from .collectives import Group, all_gather, all_gather_into, reduce_scatter
@@ -28,21 +30,26 @@ def buckets_of(numels: Sequence[int]) -> list[list[int]]:
 
 def mean_shares(
     gradients: Sequence[Tensor | None], numels: Sequence[int], like: Tensor, group: dist.ProcessGroup
-) -> list[Tensor]:
-    """This rank's even share of each flat gradient's mean over the node. `None` counts as zeros. Uses them up."""
+) -> Callable[[], list[Tensor]]:
+    """Copy the flat gradients now, and return the collective that gives this rank's even share of each one's mean.
+
+    `None` counts as zeros.
+    """
     ranks = group.size()
     widths = [ceil_div(numel, ranks) for numel in numels]
-    if len(gradients) == 1 and gradients[0] is not None and numels[0] % ranks == 0:
-        parts = gradients[0].to(like.dtype).view(ranks, -1)
-    else:
-        parts = like.new_empty(ranks, sum(widths))
-        for gradient, part in zip(gradients, parts.split(widths, 1)):
-            if gradient is None:
-                part.zero_()
-            else:
-                part.copy_(pad_to(gradient, part.numel()).view_as(part))
-    shares = reduce_scatter(parts, group, mean=True).split(widths)
-    return [share[: even_share(numel, ranks, group.rank()).length] for share, numel in zip(shares, numels)]
+    copies = [like.new_empty(ranks, sum(widths))]
+    for gradient, part in zip(gradients, copies[0].split(widths, 1)):
+        if gradient is None:
+            part.zero_()
+        else:
+            part.copy_(pad_to(gradient, part.numel()).view_as(part))
+
+    def reduce() -> list[Tensor]:
+        with phase("reduce in node"):
+            shares = reduce_scatter(used_on_this_stream(copies.pop()), group, mean=True).split(widths)
+        return [share[: even_share(numel, ranks, group.rank()).length] for share, numel in zip(shares, numels)]
+
+    return reduce
 
 
 def share_weights(weights: Sequence[Tensor], group: Group) -> None:

@@ -40,30 +40,30 @@ ALONE = Connections(None, Peers(), Peers())
 @dataclass
 class _Groups:
     connections: Connections = ALONE
-    holder: "weakref.ref[Lease] | None" = None
+    holder: "weakref.ref[Reservation] | None" = None
     busy: bool = False
-    leases: int = 0
+    reservations: int = 0
 
     @property
     def is_free(self) -> bool:
         return not self.busy and (self.holder is None or self.holder() is None)
 
 
-class Lease:
-    def __init__(self, leased: _Groups | None = None, index: int = 0) -> None:
-        self._leased = leased or _Groups()
-        self._leased.holder = weakref.ref(self)
-        self._leased.leases += 1
-        self.name = f"{index}.{self._leased.leases}"
-        """The same on every rank, and different for each lease of these ranks."""
+class Reservation:
+    def __init__(self, groups: _Groups | None = None, index: int = 0) -> None:
+        self._groups = groups or _Groups()
+        self._groups.holder = weakref.ref(self)
+        self._groups.reservations += 1
+        self.name = f"{index}.{self._groups.reservations}"
+        """The same on every rank, and different for each reservation of these ranks."""
 
     def set_busy(self, busy: bool) -> None:
         """Groups that are left with unfinished collectives are never used again."""
-        self._leased.busy = busy
+        self._groups.busy = busy
 
     def end(self) -> None:
-        if self._leased.holder is not None and self._leased.holder() is self:
-            self._leased.holder = None
+        if self._groups.holder is not None and self._groups.holder() is self:
+            self._groups.holder = None
 
 
 _pools: dict[object, list[_Groups]] = {}
@@ -78,10 +78,10 @@ def keep_launch_order() -> None:
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
-def lease_groups(nodes: Partition) -> tuple[Connections, Lease]:
+def reserve_groups(nodes: Partition) -> tuple[Connections, Reservation]:
     """This rank's connections among these nodes, for nobody else's use. Collective."""
     if world() is None:
-        return ALONE, Lease()
+        return ALONE, Reservation()
     pool = _pools.setdefault((world(), _frozen(nodes)), [])
     if pool and not any(each.is_free for each in pool):
         gc.collect()  # A model and its optimizer refer to each other.
@@ -89,7 +89,7 @@ def lease_groups(nodes: Partition) -> tuple[Connections, Lease]:
     index = min(set.intersection(*map(set, free)), default=len(pool))
     if index == len(pool):
         pool.append(_Groups(Connections(_new_group(nodes) if len(nodes[0]) > 1 else None, *_connect_hosts(nodes))))
-    return pool[index].connections, Lease(pool[index], index)
+    return pool[index].connections, Reservation(pool[index], index)
 
 
 def shared_peers(nodes: Partition) -> tuple[Peers, Peers]:

@@ -1,5 +1,6 @@
 """Finds out from checksums whether replicas agree, so that only what differs has to be copied."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -28,6 +29,16 @@ def checksum(tensor: Tensor) -> Tensor:
     runs_at_once = max(1, min(tactics_for(tensor.device).block_elements, _LARGEST_TEMPORARY) // _RUN)
     sums = [(runs * odd).sum(1) for runs in whole_runs.view(-1, _RUN).split(runs_at_once)]
     return total + 1_000_003 * checksum(torch.cat(sums))
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """Return up to 64 sums of the tensor's bits, in one kernel. Scaling, masking or negating it changes them."""
+    flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
+    size = flat.element_size()
+    is_aligned = flat.nbytes % 8 == 0 and flat.storage_offset() * size % 8 == 0 and flat.stride() == (1,)
+    words = flat.view(torch.int64 if is_aligned else _INTEGERS[size])
+    runs = math.gcd(len(words), 64)
+    return words.reshape(runs, len(words) // runs).sum(1)
 
 
 def find_differing(

@@ -11,7 +11,7 @@ from lowrank_core.spans import Span, even_share
 
 from .agreement import gather_json
 from .collectives import Group, position, size, world_rank, world_size
-from .groups import Lease, lease_groups
+from .groups import Reservation, reserve_groups
 from .peers import Peers
 
 GRACE = 1.1
@@ -26,7 +26,7 @@ class Topology:
     neighbours: Peers = field(default_factory=Peers)
     """The ranks of `fast` again, for what their hosts tell each other."""
     counterparts: Peers = field(default_factory=Peers)
-    lease: Lease = field(default_factory=Lease)
+    reservation: Reservation = field(default_factory=Reservation)
     """While it lives, nobody else is given these groups."""
 
     @property
@@ -63,8 +63,8 @@ def machines() -> list[int]:
 
 def from_nodes(nodes: list[list[int]]) -> Topology:
     """`nodes[j][k]` is the global rank at position k of node j. Collective."""
-    connections, lease = lease_groups(nodes)
-    topology = Topology(*connections, lease)
+    connections, reservation = reserve_groups(nodes)
+    topology = Topology(*connections, reservation)
     topology.set_timeout(None)
     return topology
 

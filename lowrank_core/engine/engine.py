@@ -1,33 +1,31 @@
-"""The owner of a step. Back ends call `backward_ended`, `prepare`, `commit` and `discard`, through the optimizer."""
+"""The owner of a step. Back ends call `backward_ended`, `prepare` and `commit`, through the optimizer."""
 
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from statistics import fmean
-from typing import ClassVar
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from lowrank_core.comm.collectives import world_rank
-from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.comm.move import move
+from lowrank_core.layout.shard import Shard
 from lowrank_core.links.process_group import sent_per_byte
 from lowrank_core.log import phase
 from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
 from lowrank_core.method.outliers import LARGEST_NORM
-from lowrank_core.planning.budget import Plan
-from lowrank_core.planning.schedule import Schedule
-from lowrank_core.settings import Settings
+from lowrank_core.rules.rule import Hyperparameters
+from lowrank_core.spans import Span
 from lowrank_core.stats import Stats
 
-from .compressor import Arrival, Task
-from .exchange import Averages, Request
-from .parts import Parts, Role
-from .passes import Habits
-from .pending import PendingStep
-from .rule import Hyperparameters
+from . import buffers
+from .mirror import Mirror
+from .passes import LoopForecast
+from .pending import Averages, PendingStep
+from .poll import Ballot
+from .strategy import RESIDUAL, Fields, Strategy, Update
 from .vote import Intent
+
+REMAINDER = "remainder"
 
 
 def is_finite(norm: float) -> bool:
@@ -35,29 +33,28 @@ def is_finite(norm: float) -> bool:
 
 
 class Engine:
-    """It averages the gradients over all nodes at every step, so the model's weights are always the shared ones."""
+    """It collects a step's gradients, has the ranks vote, clips, and has its strategy apply what they agreed on."""
 
-    parts_kind: ClassVar[type[Parts]] = Parts
-
-    def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
-        """Collective in the node. `roles` names the parameters to train."""
-        self.layout, self.plan, self.settings, self.roles = layout, plan, settings, roles
-        self.parts = self.parts_kind(layout, plan, settings, roles)
-        self.link = self.parts.link
-        """To the other nodes."""
-        self.shards, self.matrices, self.masters = self.parts.shards, self.parts.matrices, self.parts.masters
-        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
-        missed = [self._role(batch.shards).missed for batch in self.matrices]
-        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes, missed)
-        self.habits = Habits(roles, layout.passes)
-        self.stats = Stats()
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy, self.parts, self.link = strategy, strategy.parts, strategy.link
+        parts = strategy.parts
+        self.layout, self.plan, self.settings, self.roles = parts.layout, parts.plan, parts.settings, parts.roles
+        self.shards, self.masters = parts.shards, parts.masters
+        self.forecast = LoopForecast(self.roles, self.layout.passes)
         self.expected_clip = self.expected_loss_scale = 1.0
         self.peak_norm = 0.0
-        """Of recent gradients, after clipping."""
+        """The largest norm of recent gradients, after clipping."""
         self.pending: PendingStep | None = None
-        self.arrivals: Counter[str] = Counter()
-        """How many gradients each parameter has had on this rank, since they were last used up or dropped."""
-        layout.gradients.subscribe(self._gradient_arrived)
+        self.arrivals = 0
+        """How many gradients this rank's backward passes have made."""
+        self.mirror = Mirror(self.layout, strategy.fields()) if self.layout.is_saved_by_one_rank else None
+        self.last_update: tuple[float, Sequence[Hyperparameters]] | None = None
+        """The factor on the gradients and the groups of the last step, unless that was skipped."""
+        self.layout.gradients.subscribe(self._gradient_arrived)
+
+    @property
+    def stats(self) -> Stats:
+        return self.parts.stats
 
     def connect(self) -> None:
         """Collective. Take the first node's weights where they differ."""
@@ -65,16 +62,14 @@ class Engine:
         self.layout.fetch_weights()
         if self.layout.replicated:
             weights = [shard.weight() for shard in self.layout.shards if shard.name not in self.roles]
-        self.link.reconcile([*self.shared_state(), *weights], "the start-up check of weights")
+        self.link.reconcile([*self.strategy.replicated_state(), *weights], "the start-up check of weights")
         self.layout.weights_changed(True)
-
-    @property
-    def common_steps(self) -> int:
-        """A count that is the same on every node."""
-        return self.stats.steps
+        self.state_changed()
 
     def before_forward(self) -> None:
         self.backward_ended()
+        self.layout.gradients.drop_spent()
+        self.strategy.before_forward()
 
     def backward_ended(self) -> None:
         """This rank's backward pass, if one was under way, is over or has failed."""
@@ -83,88 +78,96 @@ class Engine:
 
     def prepare(self, intent: Intent) -> Averages:
         """Collective. Average the gradients so far. Nothing is changed yet."""
+        self.layout.gradients.collect()
         self.layout.check()
-        from_backward = set(self.arrivals)
-        if both := from_backward.intersection(self.layout.gradients.collect()):
-            warnings.warn(
-                f"{min(both)} has a gradient from backward, and another was assigned to its .grad. lowrank adds the "
-                "two. To replace the first, call zero_grad() before assigning.",
-                stacklevel=1,
-            )
-        return self._pending_step().finish(replace(intent, has_gradient=intent.has_gradient or bool(self.arrivals)))
+        return self.pending_step().finish(intent)
 
-    def commit(self, averages: Averages, groups: Sequence[Hyperparameters]) -> bool:
-        """Collective. Apply what `prepare` gave for an intent that commits. Returns False if that was not finite."""
-        pending, agreed, stats = self._pending_step(), averages.vote, self.stats
-        self.expected_loss_scale = agreed.intent.loss_scale or 1.0
-        stats.grad_norm = averages.unscaled_norm
-        self.habits.learn(agreed.passes, agreed.any_late, agreed.one_sided_drop, pending.passes.used)
-        self._count_bytes(pending)
-        applies = is_finite(stats.grad_norm)
-        if applies:
-            self._apply(pending.request, averages, groups)
-        else:
-            stats.skipped_steps += 1
-        self.end_step()
-        return applies
+    def clip(self, averages: Averages) -> None:
+        """Clip `.grad` now, to the limit that the ranks have voted for, unless some of them are in `commit` already."""
+        pending, intent = self.pending_step(), averages.vote.intent
+        if is_finite(averages.norm) and not intent.commits:
+            factor = clip_factor(averages.norm, intent.max_norm)
+            pending.scale(factor)
+            pending.clipped_by = (pending.clipped_by or 1.0) * factor
 
-    def commit_nothing(self) -> None:
-        """In the place of `commit`, for a step in which no rank had a gradient."""
-        self.end_step()
+    def unscale(self, averages: Averages) -> None:
+        """Take the loss scale out of `.grad`."""
+        pending, loss_scale = self.pending_step(), averages.vote.intent.loss_scale or 1.0
+        pending.scale(1 / loss_scale)
+        pending.unscaled_by *= loss_scale
 
-    def synchronize(self) -> None:
-        """Collective. Give every node the same weights, with all steps so far in them."""
+    def commit(self, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+        """Collective. Apply what `prepare` gave for an intent that commits, unless that is to be skipped."""
+        self.begin_commit(averages, groups)
+        self.end_commit()
 
-    def before_parameters_change(self) -> None:
-        self.synchronize()
+    def begin_commit(self, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+        """This is the first half of `commit`. A script's own optimizer steps between the two."""
+        pending, vote, stats = self.pending_step(), averages.vote, self.stats
+        self.last_update = None
+        try:
+            self.strategy.begin_step(groups)
+        except Exception:
+            self.forget_step()
+            raise
+        if vote.intent.skips:
+            self.forecast.learn_of_a_skip()
+        if vote.all_skip:
+            stats.skipped_steps += vote.overflowed
+        elif vote.has_gradient:
+            self.expected_loss_scale = (vote.intent.loss_scale or 1.0) * pending.unscaled_by
+            stats.grad_norm = averages.norm / (pending.clipped_by or 1.0)
+            self.forecast.learn(vote.passes, vote.irregular, pending.was_edited_after_norm, pending.passes.used)
+            if is_finite(averages.norm):
+                self._apply(averages, groups)
+            else:
+                stats.skipped_steps += 1
+        self.strategy.count_bytes(pending.sent)
+        if vote.has_gradient and not vote.all_skip:
+            stats.dense_bytes += self.plan.all_reduce_bytes * sent_per_byte(max(2, self.link.nodes))
 
-    def before_letting_go(self) -> None:
-        self.synchronize()
-
-    def showing_shared_weights(self) -> AbstractContextManager[None]:
-        """Collective in the node."""
-        return nullcontext()
-
-    def exported(self, shard: Shard) -> Tensor:
-        """A copy of this rank's span of a shared weight, at full precision in host memory."""
-        return self.masters.read(shard)
-
-    def holds_own(self, shard: Shard) -> bool:
-        """Whether the state that was just loaded has this weight, which a checkpoint's must then not replace."""
-        return False
-
-    def before_weights_are_loaded(self) -> None:
-        self.masters.before_weights_are_loaded()
-
-    def weights_were_restored(self) -> None:
-        """From one of lowrank's checkpoints, on every rank."""
-
-    def node_state(self) -> dict[Shard, dict[str, Tensor]]:
-        """Writable: the moments that are this node's alone, on this rank's span of each weight."""
-        return {}
-
-    def discard(self) -> None:
-        """Forget this rank's gradients. Other ranks need not do the same."""
-        self.arrivals.clear()
-        if self.pending is not None:
-            self.pending.discard()
-
-    def expect_loss_scale(self, loss_scale: float) -> None:
-        """Between steps, if it is known that the next one has another scale than the last."""
-        self.expected_loss_scale = loss_scale
+    def end_commit(self) -> None:
+        self.strategy.end_step(self.last_update is not None)
+        self.state_changed()
+        self.layout.gradients.mark_spent()
+        self.forget_step()
 
     def abandon_step(self) -> None:
-        """Collective. Bring a step that any rank has begun to its end, and apply nothing."""
-        self._pending_step().finish(Intent(commits=True))
-        self.end_step()
+        """Collective. Bring a step that any rank has begun to its end, and drop its gradients."""
+        self.pending_step().finish(Intent(commits=True, skips=True, vetoes=True))
+        self.layout.gradients.mark_spent()
+        self.layout.gradients.drop_spent()
+        self.forget_step()
 
-    def end_step(self) -> None:
-        """Once no collective of the step is under way. Its gradients are gone."""
+    def forget_step(self) -> None:
+        """Call it only once no collective of the step is under way."""
         self.pending = None
-        self.arrivals.clear()
-        self.layout.gradients.drop_own()
-        self.layout.gradients.drop_reduced()
-        self.layout.topology.lease.set_busy(False)
+        self.layout.gradients.forget_step()
+        self.layout.topology.reservation.set_busy(self.strategy.is_busy)
+
+    def pending_step(self) -> PendingStep:
+        if self.pending is None:
+            reservation, step = self.layout.topology.reservation, self.stats.steps + self.stats.skipped_steps + 1
+            reservation.set_busy(True)
+            name, factor = f"step {step} of optimizer {reservation.name}", self.expected_clip / self.expected_loss_scale
+            self.pending = PendingStep(self.strategy, self.forecast, name, factor)
+        return self.pending
+
+    def node_gradient(self, shard: Shard) -> Tensor:
+        """Between backward and the step, return the node's whole mean gradient. Collective in the node."""
+        gradients, spans = self.layout.gradients, self.layout.node_spans[shard.name].gradient
+        self.backward_ended()
+        self.parts.background.wait()
+        if gradients.buckets:
+            gradients.take([shard.name])()
+        share = gradients.share_or_zeros(shard, self.layout.device).to(self.layout.dtype, copy=True)
+        (whole,) = move([share], [spans], [[Span(0, shard.info.numel)] * len(spans)], self.layout.topology.fast)
+        return whole.view(shard.info.shape)
+
+    def state_changed(self) -> None:
+        """Collective in the node."""
+        if self.mirror is not None:
+            self.mirror.refresh(self.parts.workspace.offload)
 
     def resume(self, stats: Stats, expected_clip: float, expected_loss_scale: float, peak_norm: float) -> None:
         vars(self.stats).update(vars(stats))
@@ -173,119 +176,103 @@ class Engine:
 
     def follow(self, old: "Engine") -> None:
         """Go on with the run of the engine that this one replaces."""
-        self.stats = old.stats
+        self.parts.stats = old.stats
         self.resume(old.stats, old.expected_clip, old.expected_loss_scale, old.peak_norm)
-        self.habits.resume(old.habits.recent_passes, old.habits.holding_steps)
+        self.forecast.resume(old.forecast.recent_passes)
+        self.parts.buffers.add_changing(old.parts.buffers.changing)
+        self.strategy.follow(old.strategy)
 
     def close(self) -> None:
         """Let go of the model and of the process groups. The state can still be read."""
+        self.strategy.close()
+        self.layout.gradients.drop_spent()
+        self.layout.topology.reservation.set_busy(self.pending is not None or self.strategy.is_busy)
         self.layout.patches.close()
-        self.layout.topology.lease.end()
+        self.layout.topology.reservation.end()
+
+    def fields(self) -> dict[Shard, Fields]:
+        """Return all that this rank keeps for each parameter. With offload, this waits for the device."""
+        self.parts.workspace.offload.wait()
+        fields = self.strategy.fields()
+        for shard, remainder in self.masters.remainders.items():
+            fields[shard][REMAINDER] = shard.weight_span, remainder
+        return fields
 
     def residuals(self) -> dict[Shard, Tensor]:
-        """Flat, writable views of this rank's span of each."""
-        self.parts.workspace.offload.wait()
-        kept = [(batch.shards, batch.compressor.residual) for batch in self.matrices]
-        return {
-            shard: share for shards, residual in kept if residual for shard, share in zip(shards, residual.shares())
-        }
-
-    def shared_state(self) -> list[Tensor]:
-        """This rank's tensors that its counterpart on every node should hold too."""
-        self.parts.workspace.offload.wait()
-        tensors = [state.held for batch in self.parts.batches for state in batch.states]
-        if self.layout.replicated:
-            tensors += [shard.weight() for shard in self.shards]
-            tensors += self.masters.remainders.values()
-        return tensors
+        return {shard: fields[RESIDUAL][1] for shard, fields in self.fields().items() if RESIDUAL in fields}
 
     def _gradient_arrived(self, name: str, synced: bool) -> None:
-        self.arrivals[name] += 1
-        self._pending_step().gradient_arrived(name, synced)
+        self.arrivals += 1
+        self.pending_step().gradient_arrived(name, synced)
 
-    def _role(self, batch: Sequence[Shard]) -> Role:
-        return self.roles[batch[0].name]
-
-    def _pending_step(self) -> PendingStep:
-        if self.pending is None:
-            self.layout.topology.lease.set_busy(True)
-            self.pending = PendingStep(self.parts, self._request(), self.habits)
-        return self.pending
-
-    def _request(self) -> Request:
-        """The norm arrives with the cores, so they are sent with a forecast of the clipping, and corrected later."""
-        step, factor = self.stats.steps + 1, self.expected_clip / self.expected_loss_scale
-        sides = zip(self.matrices, self.schedule.sides(step), self.schedule.clocks)
-        tasks = {
-            batch: Task(step - self._role(batch.shards).missed, side, factor, clock) for batch, side, clock in sides
-        }
-        name = f"step {step + self.stats.skipped_steps} of optimizer {self.layout.topology.lease.name}"
-        return Request(name, tasks, factor, self.schedule.adapts_at(step))
-
-    def _apply(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+    def _apply(self, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
+        unused, groups = self._settle_differences(averages, groups)
+        self.stats.steps += 1
+        self.parts.counts.advance(unused)
+        clip, loss_scale = self._clip(averages), averages.vote.intent.loss_scale or 1.0
+        update = Update(averages.attempt, averages.figures, clip, loss_scale, groups, unused)
         with phase("update"), self.parts.workspace.arithmetic():
-            self._update(request, averages, groups)
-        if self.settings.check_every and self.stats.steps % self.settings.check_every == 0:
-            with phase("check replicas"):
-                self._check_replicas()
-        self._after_weights_changed()
+            self.layout.fetch_weights()
+            self.masters.drop_stale_remainders()
+            with self._leaving_alone(unused):
+                self.strategy.apply(update)
+            if averages.buffers is not None:
+                self.parts.buffers.write(self.parts.buffers.changing, *averages.buffers)
+        self.last_update = update.factor, groups
 
-    def _update(self, request: Request, averages: Averages, groups: Sequence[Hyperparameters]) -> None:
-        stats = self.stats
-        stats.steps += 1
-        self.layout.fetch_weights()
-        self.masters.drop_stale_remainders()
-        factor = self._clip(stats.grad_norm, averages.vote.intent.max_norm) / self.expected_loss_scale
-        for batch, task in request.tasks.items():
-            arrival = Arrival(*averages.carriers[batch].read(batch), factor)
-            batch.commit(task, arrival, groups[self._role(batch.shards).group], self.masters)
-            stats.refreshes += 0 if task.side is None else len(batch.shards)
-        for dense, gradients in averages.dense.items():
-            group, missed, _ = self._role(dense.shards)
-            dense.commit(gradients.mul_(factor / request.factor), stats.steps - missed, groups[group], self.masters)
-        self.parts.workspace.offload.end_pass()
+    def _settle_differences(
+        self, averages: Averages, groups: Sequence[Hyperparameters]
+    ) -> tuple[set[Shard], Sequence[Hyperparameters]]:
+        """Return the parameters that no rank has used, and the groups with rates that all ranks have.
 
-        self.schedule.advance(stats.steps, [task.side for task in request.tasks.values()])
-        if request.with_captured:
-            self._adapt(averages.captured)
+        That takes another round trip, but only in a step whose vote has shown a difference.
+        """
+        gradients, own_buffers, vote = self.layout.gradients, self.parts.buffers, averages.vote
+        if not vote.ranks_differ and not vote.buffers_changed:
+            return {shard for shard in self.shards if gradients.lacks(shard.name)}, groups
+        rates = [float(group["lr"]) for group in groups]
+        used = [gradients.has(shard.name) or not gradients.skips_unused for shard in self.shards]
+        changed = own_buffers.changed() if vote.buffers_changed else []
+        ballot = Ballot([*used, *rates, *(-rate for rate in rates), *changed])
+        answers = iter(self.pending_step().new_poll().ask("the differences between ranks", ballot))
+        unused = {shard for shard in self.shards if not next(answers)}
+        highest, lowest = [next(answers) for _ in rates], [-next(answers) for _ in rates]
+        if highest != lowest:
+            groups = [{**group, "lr": rate} for group, rate in zip(groups, lowest)]
+            if world_rank() == 0:
+                warnings.warn("Ranks have different learning rates, and all use the lowest.", stacklevel=1)
+        if vote.buffers_changed:
+            own_buffers.add_changing([name for name, has_changed in zip(own_buffers.names, answers) if has_changed])
+            averages.buffers = self._send_buffers()
+        return unused, groups
 
-    def _after_weights_changed(self) -> None:
-        offload = self.parts.workspace.offload
-        if offload.is_elsewhere(self.shards[0].weight()):
-            offload.wait()  # The framework knows nothing of our streams.
-        with phase("gather weights"):
-            self.layout.weights_changed(False)
+    def _send_buffers(self) -> tuple[Tensor, Tensor]:
+        poll, own_buffers = self.pending_step().new_poll(), self.parts.buffers
+        message, own_values = poll.new_message("the buffers"), own_buffers.read(own_buffers.changing)
+        message.put(buffers.KEY, own_buffers.term(own_values, poll.link), buffers.BITS)
+        poll.sent["buffers"] += own_buffers.wire_bytes(own_buffers.changing)
+        poll.link.wait_as_node(poll.link.start(message, 0))
+        return own_values, message.read(buffers.KEY)[0]
 
-    def _clip(self, norm: float, limit: float | None) -> float:
-        if not limit and self.matrices and self.settings.residual:
+    def _clip(self, averages: Averages) -> float:
+        limit, clipped_by = averages.vote.intent.max_norm, self.pending_step().clipped_by
+        if not limit and clipped_by is None and self.strategy.limits_spikes:
             limit = spike_limit(self.peak_norm)
-        clip = clip_factor(norm, limit)
-        self.expected_clip = max(clip, self.expected_clip / 2)
-        self.peak_norm = follow_peak(self.peak_norm, clip * norm)
+        clip = clip_factor(averages.norm, limit)
+        self.expected_clip = max(clip * (clipped_by or 1.0), self.expected_clip / 2)
+        self.peak_norm = follow_peak(self.peak_norm, clip * averages.norm)
         return clip
 
-    def _count_bytes(self, pending: PendingStep) -> None:
-        share, gathers = sent_per_byte(max(2, self.parts.link.nodes)), self.layout.gathers.take()
-        for kind, size in pending.sent.items():
-            self.stats.bytes_by_kind[kind] += size * share
-        self.stats.bytes_by_kind["gathers"] += gathers
-        self.stats.dense_bytes += self.plan.all_reduce_bytes * share + gathers
-
-    def _adapt(self, captured: list[float]) -> None:
-        shares = dict(zip((shard.name for batch in self.matrices for shard in batch.shards), captured))
-        self.stats.captured = shares
-        self.schedule.adapt([fmean(shares[shard.name] for shard in batch.shards) for batch in self.matrices])
-
-    def _check_replicas(self) -> None:
-        purpose = f"the check of replicas after step {self.stats.steps}"
-        differing, sent = self.parts.link.reconcile(self.shared_state(), purpose)
-        self.stats.bytes_by_kind["control"] += sent * self.layout.topology.node_size
-        if differing:
-            self.stats.repairs += 1
-            if self.parts.link.node == 0:
-                warnings.warn(
-                    f"At step {self.stats.steps}, {differing} tensors of rank {world_rank()} differed between nodes "
-                    "and were copied from the first. Different devices round differently; with equal ones, suspect "
-                    "faulty hardware, or code that changes weights on some ranks only.",
-                    stacklevel=1,
-                )
+    @contextmanager
+    def _leaving_alone(self, shards: Collection[Shard]) -> Iterator[None]:
+        """Parameters are updated in stacks, so an unused one is put back afterwards."""
+        shards = [shard for shard in shards if self.roles[shard.name].optimizer is None]
+        fields = self.fields() if shards else {}
+        tensors = [shard.weight() for shard in shards]
+        tensors += [values for shard in shards for _, values in fields[shard].values()]
+        copies = [tensor.clone() for tensor in tensors]
+        yield
+        if tensors:
+            self.parts.workspace.offload.wait()
+        for tensor, copy in zip(tensors, copies):
+            tensor.copy_(copy)

@@ -1,19 +1,17 @@
 """What one engine passes to the next, when the parameters to train have changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from lowrank_core.layout.shard import Shard
+from lowrank_core.comm.agreement import gather_json_in
+from lowrank_core.layout.taken import TakenGradients
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.planning.selection import Parameter
-from lowrank_core.spans import Span
 
 from .engine import Engine
-
-RESIDUAL, REMAINDER = "residual", "remainder"
-Fields = dict[str, tuple[Span, Tensor]]
+from .strategy import Fields
 
 
 @dataclass(frozen=True)
@@ -22,59 +20,65 @@ class Kept:
 
     info: Parameter
     rank: int
-    """0 for a dense one."""
+    """It is 0 for a dense parameter."""
     steps: int
-    """That it has been trained for."""
+    """The steps of the run in which the parameter was trainable."""
+    updates: int
+    """Those of them in which it had a gradient."""
     clock: Clock | None
-    tensors: dict[str, Tensor]
-
-    def on_host(self) -> "Kept":
-        return replace(self, tensors={field: tensor.to("cpu", copy=True) for field, tensor in self.tensors.items()})
-
-
-def fields_of(engine: Engine) -> dict[Shard, Fields]:
-    """Writable views of this rank's part of each parameter's state."""
-    fields: dict[Shard, Fields] = {shard: {} for shard in engine.shards}
-    for shard, state in engine.node_state().items():
-        fields[shard] = {name: (shard.weight_span, values) for name, values in state.items()}
-    for batch in engine.parts.batches:
-        for index, shard in enumerate(batch.shards):
-            fields[shard] = {name: share for state in batch.states for name, share in state.shares(index).items()}
-    for shard, residual in engine.residuals().items():
-        fields[shard][RESIDUAL] = shard.gradient_span, residual
-    for shard, remainder in engine.masters.remainders.items():
-        fields[shard][REMAINDER] = shard.weight_span, remainder
-    return fields
+    fields: Fields
+    lengths: dict[str, int] = field(default_factory=dict)
+    """For a frozen parameter, the length of each field on the whole node."""
+    whole: dict[str, Tensor] = field(default_factory=dict)
+    """For a frozen parameter, what the node's first rank had in its mirror."""
 
 
 def kept_by(engine: Engine) -> dict[Tensor, Kept]:
-    """By the parameters themselves, because a change to the model may rename them."""
-    clocks = {shard: clock for batch, clock in zip(engine.matrices, engine.schedule.clocks) for shard in batch.shards}
-    ranks, kept = engine.plan.ranks, {}
-    for shard, fields in fields_of(engine).items():
-        steps = engine.stats.steps - engine.roles[shard.name].missed
-        tensors = {field: values for field, (_, values) in fields.items()}
-        kept[shard.param] = Kept(shard.info, ranks.get(shard.name, 0), steps, clocks.get(shard), tensors)
+    """The keys are the parameters themselves, because a change to the model may rename them."""
+    clocks, ranks, kept = engine.strategy.clocks(), engine.plan.ranks, {}
+    for shard, fields in engine.fields().items():
+        steps, updates = engine.stats.steps - engine.roles[shard.name].missed, int(engine.parts.counts.views[shard])
+        kept[shard.param] = Kept(shard.info, ranks.get(shard.name, 0), steps, updates, clocks.get(shard.name), fields)
     return kept
 
 
+def set_aside(engine: Engine, frozen: Mapping[Tensor, Kept]) -> dict[Tensor, Kept]:
+    """Return copies in host memory of what `engine` kept for parameters that are now frozen. Collective in the node."""
+    if not frozen:
+        return {}
+    ends = [{name: span.stop for name, (span, _) in kept.fields.items()} for kept in frozen.values()]
+    wholes, copies = engine.mirror.whole_fields() if engine.mirror else {}, {}
+    for (param, kept), *by_rank in zip(frozen.items(), *gather_json_in(engine.layout.topology.neighbours, ends)):
+        fields = {name: (span, values.to("cpu", copy=True)) for name, (span, values) in kept.fields.items()}
+        lengths = {name: max(its_ends[name] for its_ends in by_rank) for name in fields}
+        whole = {name: values for (shard, name), values in wholes.items() if shard.param is param}
+        copies[param] = replace(kept, fields=fields, lengths=lengths, whole=whole)
+    return copies
+
+
 def inherit_state(engine: Engine, kept: Mapping[Tensor, Kept]) -> None:
-    for shard, fields in fields_of(engine).items():
-        tensors = kept[shard.param].tensors if shard.param in kept else {}
-        for field in fields.keys() & tensors.keys():
-            fields[field][1].copy_(tensors[field])
-    by_batch = [[kept[shard.param] for shard in batch.shards if shard.param in kept] for batch in engine.matrices]
-    engine.schedule.resume([[each.clock for each in batch if each.clock] for batch in by_batch])
+    """Collective in the node."""
+    clocks: dict[str, Clock] = {}
+    for shard, fields in engine.fields().items():
+        if (old := kept.get(shard.param)) is None:
+            continue
+        for name in fields.keys() & old.fields.keys():
+            fields[name][1].copy_(old.fields[name][1])
+        engine.parts.counts.views[shard].fill_(old.updates)
+        clocks |= {shard.name: old.clock} if old.clock else {}
+    engine.strategy.resume_clocks(clocks)
+    engine.state_changed()
 
 
 def inherit_gradients(engine: Engine, old: Engine) -> None:
-    """Once `old` has prepared its step, they are all reduced inside the node."""
-    before = {shard.param: shard for shard in old.shards}
+    """`old` has prepared its step, so its gradients are reduced inside the node. Those in `.grad` stay there."""
+    gradients, before = engine.layout.gradients, {shard.param: shard for shard in old.shards}
+    if old.pending is not None:
+        engine.pending_step().follow(old.pending)
+    if not isinstance(gradients, TakenGradients):
+        return
     for shard in engine.shards:
         was = before.get(shard.param)
-        if was is None or was.info.shape != shard.info.shape:
-            continue
-        if (share := old.layout.gradients.share(was.name)) is not None:
-            engine.layout.gradients.carry(shard.name, share)
-        if was.name in old.arrivals:
-            engine.arrivals[shard.name] = old.arrivals[was.name]
+        share = old.layout.gradients.share(was.name) if was and was.info.shape == shard.info.shape else None
+        if share is not None:
+            gradients.replace(shard.name, share)

@@ -1,106 +1,67 @@
-"""The parts of an engine that last for the run, and how they are put together."""
+"""What an engine and its strategy share for as long as the parameters to train stay the same."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from lowrank_core.choices import class_of
 from lowrank_core.comm.background import Background
 from lowrank_core.comm.collectives import over_gloo
-from lowrank_core.comm.topology import Topology
 from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.links.link import CHANNELS, Link
-from lowrank_core.links.process_group import ProcessGroupLink
-from lowrank_core.method.norm_sketch import CountSketch, Hashes, bucket_count, draw_hashes
-from lowrank_core.planning import parcels
+from lowrank_core.links.link import Link
+from lowrank_core.log import phase
 from lowrank_core.planning.budget import Plan
+from lowrank_core.planning.chunks import natural_order
+from lowrank_core.rules.rule import Rule
 from lowrank_core.settings import Settings
+from lowrank_core.stats import Stats
 
-from .dense import DenseAdam, DenseBatch, DenseMuon
+from .buffers import Buffers
+from .counts import UpdateCounts
 from .master import MasterWeights
-from .matrices import MatrixBatch
 from .workspace import Workspace
-
-DENSE_BATCH_ELEMENTS = 1 << 24
 
 
 class Role(NamedTuple):
-    """Besides a shape, what the parameters of one batch have in common."""
+    """Besides a shape and a rule, what the parameters of one batch have in common."""
 
     group: int
     """The index of the optimizer's parameter group."""
     missed: int = 0
-    """The steps of the run for which it was frozen, or not yet there."""
+    """The steps of the run for which the parameter was frozen, or not yet there."""
     optimizer: Optimizer | None = None
-    """With local steps, the script's own, if that is to step it."""
+    """With local steps, the script's own, if that steps the parameter."""
 
 
 class Parts:
     def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
-        """Collective in the node. `roles` names the parameters to train."""
-        self.layout, self.plan = layout, plan
+        """`roles` names the parameters to train."""
+        self.layout, self.plan, self.settings, self.roles = layout, plan, settings, roles
         trained = [shard for shard in layout.shards if shard.name in roles]
-        self.shards = sorted(trained, key=lambda shard: parcels.natural_order(shard.info))
-        self.workspace = workspace = Workspace(layout, plan.bits, settings.offload)
-        topology = self._averaging_nodes()
-        self.link: Link = ProcessGroupLink(topology, layout.device, layout.dtype, CHANNELS if topology.nodes > 1 else 0)
-        self.background = Background(layout.device, threads=int(over_gloo(workspace.node, layout.device)))
+        self.shards = sorted(trained, key=lambda shard: natural_order(shard.info))
+        self.stats = Stats()
+        self.workspace = Workspace(layout, plan.bits, settings.offload)
+        self.background = Background(layout.device, threads=int(over_gloo(self.workspace.node, layout.device)))
         """For the node's collectives during backward, and the work between them."""
+        large = [shard for shard in self.shards if plan.is_large(shard.info)]
+        small = [shard for shard in self.shards if not plan.is_large(shard.info)]
+        self.masters = MasterWeights(large, small, self.workspace)
+        self.counts = UpdateCounts(self.shards, layout.device)
+        self.buffers = Buffers(layout)
 
-        by_name, infos = {shard.name: shard for shard in trained}, [shard.info for shard in trained]
-        batches = parcels.make_batches(infos, plan, roles)
-        self.matrices: list[MatrixBatch] = []
-        with workspace.arithmetic(exact=True):
-            for members in batches:
-                turn = sum(len(batch.shards) for batch in self.matrices)
-                shards, its_plan = [by_name[each.name] for each in members], plan.matrices[members[0].name]
-                self.matrices.append(MatrixBatch(shards, its_plan, settings, layout, workspace, turn))
-        count = parcels.parcel_count(plan) if self.link.nodes > 1 else 1
-        self.parcels = [[self.matrices[i] for i in parcel.batches] for parcel in parcels.cut(infos, batches, count)]
+    def rule_of(self, shard: Shard) -> Rule:
+        return class_of("rule", self.plan.rules[shard.name])()
 
-        compressed = [shard for shard in self.shards if shard.name in plan.matrices]
-        self.dense = self._dense_batches([shard for shard in self.shards if shard.name not in plan.matrices], roles)
-        self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
-        small = [shard for shard in self.shards if not self._is_large(shard)]
-        self.masters = MasterWeights(list(filter(self._is_large, self.shards)), small, workspace)
+    def share_weights(self) -> None:
+        """Hand the shards that have been written to the framework, or to the node's other ranks."""
+        if self.workspace.offload.is_elsewhere(self.shards[0].weight()):
+            self.workspace.offload.wait()  # The framework knows nothing of our streams.
+        with phase("gather weights"):
+            self.layout.weights_changed(False)
 
-        folds = [0, *accumulate(batch.folds for batch in self.matrices)]
-        self.first_folds = dict(zip(self.matrices, folds))
-        numels = [shard.info.numel for shard in compressed]
-        signs, places = draw_hashes(folds[-1], max(numels, default=1), bucket_count(sum(numels)), settings.seed)
-        self._hashes = Hashes(signs.to(workspace.device, workspace.gradient_dtype), places.to(workspace.device))
-
-    def new_norm_sketch(self) -> CountSketch:
-        return CountSketch(self._hashes, self.workspace.dtype)
-
-    def exact_norms(self) -> list[Tensor]:
-        """Of this rank's shares of the gradients that are not sent."""
-        return []
-
-    def _averaging_nodes(self) -> Topology:
-        """Return the nodes over which a step's gradients are averaged."""
-        return self.layout.topology
-
-    def _dense_batches(self, shards: Sequence[Shard], roles: Mapping[str, Role]) -> list[DenseBatch]:
-        most = min(DENSE_BATCH_ELEMENTS, self.workspace.tactics.block_elements)
-        return [
-            (DenseMuon if batch[0].name in self.plan.muon else DenseAdam)(batch, self.layout.gradients, self.workspace)
-            for batch in _alike(shards, roles, self.plan, most)
-        ]
-
-    def _is_large(self, shard: Shard) -> bool:
-        return shard.name in self.plan.matrices
-
-
-def _alike(shards: Sequence[Shard], roles: Mapping[str, Role], plan: Plan, most_elements: int) -> list[list[Shard]]:
-    kinds: dict[Hashable, list[Shard]] = {}
-    for shard in shards:
-        size = shard.info.shape if shard.name in plan.muon else shard.info.numel
-        kinds.setdefault((size, shard.weight().dtype, roles[shard.name]), []).append(shard)
-    batches = []
-    for members in kinds.values():
-        count = max(1, most_elements // max(1, members[0].info.numel))
-        batches += [members[first : first + count] for first in range(0, len(members), count)]
-    return batches
+    def new_link(self, channels: int) -> Link:
+        """Make the link to the other nodes, of the kind that the settings name."""
+        return class_of("link", self.settings.link)(
+            self.layout.topology, self.layout.device, self.layout.dtype, channels
+        )

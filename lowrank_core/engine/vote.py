@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lowrank_core.errors import LowRankError
 
-NAME_LENGTH = 2
+NAME_LENGTH, FLAGS = 2, 4
 LARGEST_EXACT = 1 << 24
-"""Of the whole numbers in a header, which is fp32."""
+"""A header is fp32, which holds the whole numbers up to this one."""
 
 
 @dataclass(frozen=True)
@@ -19,46 +19,55 @@ class Intent:
     max_norm: float | None = None
     loss_scale: float | None = None
     commits: bool = False
-    """Whether it is about to apply them. If any rank is, they are final."""
-    has_gradient: bool = False
+    """Whether the caller is about to apply them. If any rank is, they are final."""
+    skips: bool = False
+    """Whether the script has dropped the step's gradients. The rank then takes the others' step, if they take one."""
+    vetoes: bool = False
+    """Whether the rank cannot take that step, so that none may."""
     changed: bool = False
     """Whether the parameters to train are no longer the engine's."""
+    rates: tuple[float, ...] = ()
+    """The learning rate of each group."""
 
 
 @dataclass(frozen=True)
 class Vote:
     intent: Intent
+    """What any rank intends. It has no rates."""
+    all_skip: bool
+    has_gradient: bool
+    passes: int
+    ranks_differ: bool
+    """Whether they have different rates, or gradients for different parameters."""
     stale: bool
     """Whether gradients have changed since they were sent."""
-    any_late: bool
-    passes: int
-    most_dropped_rounds: int
-    fewest_dropped_rounds: int
-    one_sided_drop: bool
+    irregular: bool
+    """Whether gradients have changed since they would have been sent, had they left during backward."""
+    buffers_changed: bool
+    overflowed: bool
+    """Whether a gradient that is in no message is not finite: one that was dropped, or a rank's own parameter's."""
 
     @property
-    def needs_resending(self) -> bool:
-        return self.stale or self.most_dropped_rounds != self.fewest_dropped_rounds
-
-    def to_numbers(self) -> list[float]:
-        """Those of which the smallest counts are negated."""
-        max_norm = math.inf if self.intent.max_norm is None else self.intent.max_norm
-        intent = [-max_norm, self.intent.loss_scale or 0, self.intent.commits]
-        intent += [self.intent.has_gradient, self.intent.changed]
-        drops = [self.most_dropped_rounds, -self.fewest_dropped_rounds, self.one_sided_drop]
-        return [*intent, self.stale, self.any_late, self.passes, *drops]
+    def is_void(self) -> bool:
+        return self.all_skip or self.intent.vetoes or self.overflowed
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[float]) -> "Vote":
-        max_norm, loss_scale, *flags, stale, any_late, passes, most_dropped, fewest_dropped, one_sided = numbers
-        intent = Intent(None if max_norm == -math.inf else -max_norm, loss_scale or None, *map(bool, flags))
-        return cls(
-            intent, bool(stale), bool(any_late), int(passes), int(most_dropped), -int(fewest_dropped), bool(one_sided)
-        )
+        max_norm, loss_scale, *wishes, steps, has_gradient, passes, digest, negated = numbers[:-FLAGS]
+        limit = None if max_norm == -math.inf else -max_norm
+        intent = Intent(limit, loss_scale or None, *map(bool, wishes))  # type: ignore[arg-type]
+        return cls(intent, not steps, bool(has_gradient), int(passes), digest != -negated, *map(bool, numbers[-FLAGS:]))
+
+
+def vote_numbers(intent: Intent, has_gradient: bool, passes: int, unused: Sequence[str]) -> list[float]:
+    """Return a rank's vote up to the flags from `stale` on. An entry of which the smallest counts is negated."""
+    max_norm = math.inf if intent.max_norm is None else intent.max_norm
+    wishes = [-max_norm, intent.loss_scale or 0, intent.commits, intent.skips, intent.vetoes, intent.changed]
+    return [*wishes, not intent.skips, has_gradient, passes, *name_numbers(f"{intent.rates} {unused}")]
 
 
 def name_numbers(name: str) -> list[float]:
-    """With its negative, so that both come back unchanged only if all ranks gave the same name."""
+    """Return a digest and its negative. Both come back unchanged only if all ranks gave the same name."""
     digest = zlib.crc32(name.encode()) % LARGEST_EXACT
     return [digest, -digest]
 

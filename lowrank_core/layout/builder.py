@@ -1,6 +1,6 @@
 """The parts of a layout that are the same for every back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from lowrank_core._torch import is_persistent
 from lowrank_core.comm.agreement import gather_json_in
+from lowrank_core.comm.buckets import buckets_of, mean_shares
 from lowrank_core.comm.topology import Topology
 from lowrank_core.planning.selection import clean_name
 from lowrank_core.spans import Span
 
-from .gradients import Gradients, TakenGradients, WholeGradients
+from .gradients import Gradients
 from .shard import Layout, NodeSpans, Shard
+from .visible import Reducer
 
 
 def build_layout(
@@ -36,18 +38,21 @@ def build_layout(
     return Layout(shards, node_spans, gradients, topology, device, gradient_dtype, buffers, **options)
 
 
-def whole_gradients(
-    trained: Sequence[Shard],
-    dtypes: Mapping[str, torch.dtype],
-    topology: Topology,
-    device: torch.device,
-    lockstep: bool = False,
-) -> TakenGradients:
-    """For a back end whose backward pass gives every rank whole gradients. `dtypes` are those of the reduction."""
-    if topology.fast is None:
-        return TakenGradients()
-    numels = {shard.name: shard.info.numel for shard in trained}
-    return WholeGradients(numels, dtypes, topology.fast, device, lockstep)
+def reduction_in_node(
+    trained: Sequence[Shard], topology: Topology, device: torch.device
+) -> tuple[list[list[str]], Reducer | None]:
+    """Return the buckets and the reducer for a back end whose backward pass gives every rank whole gradients."""
+    group, shards = topology.fast, {shard.name: shard for shard in trained}
+    if group is None:
+        return [], None
+
+    def reducer(bucket: Sequence[str], gradients: Sequence[Tensor | None]) -> Callable[[], list[Tensor]]:
+        dtypes = {shards[name].param.grad_dtype or torch.float32 for name in bucket}
+        like = torch.empty(0, dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32, device=device)
+        return mean_shares(gradients, [shards[name].info.numel for name in bucket], like, group)
+
+    buckets = buckets_of([shard.info.numel for shard in trained])
+    return [[trained[index].name for index in bucket] for bucket in buckets], reducer
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -2,198 +2,115 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lowrank_core.comm.buckets import buckets_of, mean_shares
-from lowrank_core.devices import used_on_this_stream
-from lowrank_core.log import phase
-from lowrank_core.planning.selection import Parameter
+if TYPE_CHECKING:
+    from .shard import Shard
 
 Listener = Callable[[str, bool], None]
-"""Is told whose gradient has come, and whether that was outside `no_sync`."""
-Local = Callable[[Tensor], Tensor]
-"""From a `.grad` to this rank's numbers."""
+"""It is told whose gradient has come, and whether that was outside `no_sync`."""
 
 
 class Gradients(ABC):
+    are_visible: bool
+    """Whether they add up in `.grad`, where the script may edit them. If not, each pass hands its gradients over."""
     buckets: Sequence[Sequence[str]] = ()
     """What the engine has to reduce inside the node, in this order."""
     lockstep = False
-    """Whether the framework makes all ranks run the same backward passes."""
-    readable_in_backward = True
+    """Whether the framework makes all ranks of a node run the same backward passes."""
+    skips_unused = True
+    """Whether the back end's stock optimizer leaves alone a parameter that has no gradient. DeepSpeed's takes zeros."""
+    are_readable_in_backward = True
+    are_read_in_background = False
 
     def __init__(self) -> None:
         self._listener: Listener = lambda name, synced: None
+        self.is_syncing: Callable[[str], bool] = lambda name: True
+        """It says whether the gradient that is coming for a parameter is from outside `no_sync`."""
 
     def subscribe(self, listener: Listener) -> None:
         self._listener = listener
 
+    def arrived(self, name: str, param: Tensor | None = None) -> None:
+        self._listener(name, self.is_syncing(name))
+
     @abstractmethod
     def share(self, name: str) -> Tensor | None:
-        """Flat. `None` stands for zeros."""
+        """Return it flat. `None` stands for zeros."""
+
+    def share_or_zeros(self, shard: "Shard", device: torch.device) -> Tensor:
+        share = self.share(shard.name)
+        return torch.zeros(shard.gradient_span.length, device=device) if share is None else share.to(device)
 
     @abstractmethod
-    def drop_own(self) -> None:
-        """Forget all that no other rank has been given."""
+    def has(self, name: str) -> bool:
+        """Return whether this rank has a gradient for the parameter in this step."""
 
-    def drop_reduced(self) -> None:  # noqa: B027
-        """Forget what `reduce` has summed."""
+    def lacks(self, name: str) -> bool:
+        """Return whether the step would leave the parameter alone, as far as this rank can tell."""
+        return self.skips_unused and not self.has(name)
 
-    def collect(self) -> list[str]:
-        """Take what has come into `.grad` unseen, as by an assignment. Returns whose it was."""
-        return []
-
-    def carry(self, name: str, share: Tensor) -> None:  # noqa: B027
-        """Begin with a share from the layout that this one replaces."""
-
+    @abstractmethod
     def take(self, bucket: Sequence[str]) -> Callable[[], None]:
-        """Gives the collective that adds the node's mean of what this rank holds now to the shares."""
-        raise NotImplementedError
+        """Return the collective that brings the shares up to date with what this rank has now."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Before a step reads the gradients, take note of what the script has done to `.grad`."""
+
+    @abstractmethod
+    def scale(self, factor: float) -> None: ...
+
+    @abstractmethod
+    def forget_step(self) -> None:
+        """Forget all but what is in `.grad`."""
 
     def holds(self, name: str) -> bool:
-        """Whether some of this gradient has yet to be reduced."""
+        """Return whether it is known on the host that a share is out of date."""
         return False
 
+    def watch(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Note how these gradients are now."""
 
-class FrameworkGradients(Gradients):
-    """The framework reduces them inside the node, and keeps them in `.grad`."""
+    def edited(self) -> Tensor | None:
+        """Return whether any that is watched has changed, on the device. `None` stands for False."""
+        return None
 
-    readable_in_backward = False
+    def mark_spent(self) -> None:  # noqa: B027
+        """A step has used what is in `.grad`. It stays readable, until `drop_spent`."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor | None]]) -> None:
-        super().__init__()
-        self._readers = readers
+    def drop_spent(self) -> None:  # noqa: B027
+        """Empty each `.grad` that a step has used and that the script has not written since."""
 
-    def changed(self) -> None:
-        """For the back end to call in every backward pass."""
-        self._listener("", False)
-
-    def share(self, name: str) -> Tensor | None:
-        return self._readers[name]()
-
-    def drop_own(self) -> None:
-        """`zero_grad` has."""
+    def keep_spent(self) -> None:  # noqa: B027
+        """Undo `mark_spent`: the script has zeroed the gradients, or decides by itself what becomes of them."""
 
 
-class TakenGradients(Gradients):
-    """Taken from the framework as backward produces them. As it is, for gradients that need no further reduction."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._held: dict[str, Tensor] = {}
-        self._syncing: Callable[[str], bool] = lambda name: True
-        self._sources: dict[str, tuple[Tensor, torch.Size, Local]] = {}
-
-    def follow_no_sync(self, syncing: Callable[[str], bool]) -> None:
-        """`syncing` says whether the gradient that is coming for this parameter is from outside `no_sync`."""
-        self._syncing = syncing
-
-    def take_from(self, param: Tensor, info: Parameter, local: Local = Tensor.detach) -> RemovableHandle:
-        """Empty `param.grad` as soon as it is ready. The framework then has nothing to reduce."""
-        self._sources[info.name] = param, torch.Size(info.shape), local
-        return after_each_gradient(param, self._take, info.name, True)
-
-    def collect(self) -> list[str]:
-        waiting = [name for name, (param, _, _) in self._sources.items() if param.grad is not None]
-        for name in waiting:
-            self._take(name, in_backward=False)
-        return waiting
-
-    def carry(self, name: str, share: Tensor) -> None:
-        self._held[name] = share
-
-    def _take(self, name: str, in_backward: bool) -> None:
-        """A gradient of another shape stays where it is, for the layout that will replace this one."""
-        param, shape, local = self._sources[name]
-        if param.grad is not None and param.grad.shape == shape:
-            gradient, param.grad = param.grad, None
-            self.add(name, local(gradient), in_backward)
-
-    def add(self, name: str, gradient: Tensor, in_backward: bool = True) -> None:
-        """Takes ownership of `gradient`."""
-        dense = gradient.to_dense() if gradient.is_sparse else gradient
-        # FSDP2 allocates it on one stream and hands it over on another, which may read it long after it is freed.
-        _accumulate(self._held, name, used_on_this_stream(dense.detach().reshape(-1)))
-        self._listener(name, in_backward and self._syncing(name))
-
-    def share(self, name: str) -> Tensor | None:
-        return self._held.get(name)
-
-    def drop_own(self) -> None:
-        self._held.clear()
+def before_each_gradient(param: Tensor, method: Callable[[], None]) -> RemovableHandle:
+    """Call `method` before backward adds to the parameter's `.grad`."""
+    return _hook_weakly(param.register_hook, param, method, lambda alive, gradient: alive())
 
 
-class WholeGradients(TakenGradients):
-    """Each rank of a node gets whole gradients. They are reduced bucket by bucket, so that none holds them all."""
-
-    def __init__(
-        self,
-        numels: Mapping[str, int],
-        dtypes: Mapping[str, torch.dtype],
-        group: dist.ProcessGroup,
-        device: torch.device,
-        lockstep: bool,
-    ) -> None:
-        super().__init__()
-        self._numels, self._dtypes, self._group, self._device = numels, dtypes, group, device
-        self._shares: dict[str, Tensor] = {}
-        names = list(numels)
-        self.buckets = [[names[index] for index in bucket] for bucket in buckets_of(list(numels.values()))]
-        self.lockstep = lockstep
-
-    def share(self, name: str) -> Tensor | None:
-        return self._shares.get(name)
-
-    def carry(self, name: str, share: Tensor) -> None:
-        self._shares[name] = share
-
-    def holds(self, name: str) -> bool:
-        return name in self._held
-
-    def drop_reduced(self) -> None:
-        self._shares.clear()
-
-    def take(self, bucket: Sequence[str]) -> Callable[[], None]:
-        taken = [self._held.pop(name, None) for name in bucket]
-
-        def reduce() -> None:
-            dtypes = {self._dtypes[name] for name in bucket}
-            like = torch.empty(0, dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32, device=self._device)
-            gradients = [None if gradient is None else used_on_this_stream(gradient) for gradient in taken]
-            taken.clear()
-            numels = [self._numels[name] for name in bucket]
-            with phase("reduce in node"):
-                for name, share in zip(bucket, mean_shares(gradients, numels, like, self._group)):
-                    _accumulate(self._shares, name, share)
-
-        return reduce
+def after_each_gradient(param: Tensor, method: Callable[..., None], key: object) -> RemovableHandle:
+    """Call `method` with `key` and the parameter, once backward has added to its `.grad`."""
+    return _hook_weakly(param.register_post_accumulate_grad_hook, param, method, lambda alive, p: alive(key, p))
 
 
-def after_each_gradient(param: Tensor, method: Callable[..., None], *arguments: object) -> RemovableHandle:
-    """The hook is weak, because the garbage collector cannot see it, and would keep the model for good."""
+def _hook_weakly(register: Callable[..., RemovableHandle], param: Tensor, method: Any, call: Any) -> RemovableHandle:
+    """The garbage collector cannot see a tensor's hook, so one that held the model would keep it for good."""
     reference = weakref.WeakMethod(method)
 
-    def hook(param: Tensor) -> None:
+    def hook(tensor: Tensor) -> None:
         if alive := reference():
-            alive(*arguments)
+            call(alive, tensor)
 
     # torch puts no hook on a frozen tensor, but keeps one that is there.
     was_trainable, param.requires_grad = param.requires_grad, True
-    handle = param.register_post_accumulate_grad_hook(hook)
+    handle = register(hook)
     param.requires_grad = was_trainable
     return handle
-
-
-def _accumulate(sums: dict[str, Tensor], name: str, gradient: Tensor) -> None:
-    held = sums.get(name)
-    if held is None:
-        sums[name] = gradient
-        return
-    # Sums of micro-batches are kept in at least fp32: bf16 stops growing after a few hundred terms.
-    wide = torch.promote_types(held.dtype, torch.float32)
-    sums[name] = used_on_this_stream(held).to(wide).add_(gradient)

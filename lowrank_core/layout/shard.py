@@ -1,6 +1,6 @@
 """What a back end tells the engine: where this rank's part of each weight and gradient lies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,10 @@ class Shard:
     """A flat, writable view of `weight_span`. A function, because frameworks swap the storage."""
     gradient_span: Span
     """The part of the node's mean gradient that this rank holds. The ranks of a node cover it once."""
+    span_of: Callable[[Tensor], Tensor | None] = lambda tensor: None
+    """It gives a flat view of `weight_span` in a tensor that is sharded like `param`, if there can be such a view."""
+    fill: Callable[[Tensor, Tensor], object] = lambda tensor, values: None
+    """It writes each rank's values for `weight_span` into such a tensor. Collective in the node."""
 
     @property
     def name(self) -> str:
@@ -75,6 +79,12 @@ class Layout:
     gradient_dtype: torch.dtype
     """What dense training would send."""
     buffers: Callable[[], dict[str, Tensor]] = dict
+    broadcast_buffers: Callable[[], dict[str, Tensor]] = dict
+    """Those of `buffers` that every rank is to take from the first, as under DDP."""
+    own_parameters: dict[str, Tensor] = field(default_factory=dict)
+    """Parameters that the framework was told to ignore. Each rank trains its own, and they are not in `shards`."""
+    is_saved_by_one_rank: bool = False
+    """Whether scripts expect one rank of a node of several to have the optimizer's whole state."""
     replicated: bool = True
     """Whether every node holds the whole model. If not, weights are gathered over the slow link."""
     passes: int = 1
@@ -82,7 +92,7 @@ class Layout:
     tensor_parallel: int = 1
     """Ranks that train on the same tokens."""
     name: str = "a plain module"
-    """For the user."""
+    """How messages to the user call this layout."""
     is_current: Callable[[], bool] = lambda: True
     """Whether the model still has the parameters that were laid out, with the same shapes."""
     check: Callable[[], None] = _nothing
@@ -93,8 +103,8 @@ class Layout:
     """Called once shards have been written, with whether those of frozen parameters were too."""
     reshard: Callable[[], None] = _nothing
     """Called before shards are written between steps, to drop gathered copies that a forward pass has left."""
-    set_grad: Callable[[Shard, Tensor], None] = _nothing
-    """Fills a parameter's `.grad`, from each rank's values for its span of the weight. Collective in the node."""
+    hand_back: Callable[[Sequence[Shard]], None] = _nothing
+    """It puts the node's mean into these parameters' `.grad`, if that has the rank's own. Collective in the node."""
     patches: Patches = field(default_factory=Patches)
     """All that the back end has done to the model."""
     gathers: GatherCount = field(default_factory=GatherCount)
@@ -103,5 +113,5 @@ class Layout:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the optimizer's state."""
+        """Return the dtype of the optimizer's state."""
         return torch.float64 if self.shards[0].weight().dtype == torch.float64 else torch.float32

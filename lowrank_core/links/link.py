@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowrank_core.comm.stopwatch import Stopwatch
+from lowrank_core.comm.topology import Topology
 
+from . import repair
 from .message import Message
 
 Transfer = Future[Any]
@@ -25,9 +28,11 @@ class Link(ABC):
     arrived, or is known to its sender.
     """
 
-    nodes: int
-    node: int
-    waits: Stopwatch
+    def __init__(self, topology: Topology, device: torch.device, dtype: torch.dtype, channels: int = CHANNELS) -> None:
+        """Means are taken in `dtype`."""
+        self.nodes, self.node = topology.nodes, topology.node
+        self.waits = Stopwatch()
+        self._topology, self._device, self._dtype = topology, device, dtype
 
     @abstractmethod
     def start(self, message: Message, channel: int) -> Transfer:
@@ -40,13 +45,14 @@ class Link(ABC):
     def wait(self, transfer: Transfer | None = None) -> None:
         """Return once this message has its reply; by default, once all have. No other rank of the node takes part."""
 
-    @abstractmethod
     def wait_as_node(self, transfer: Transfer) -> None:
         """Return once every rank of the node has this reply. Collective in the node.
 
         Call it before a collective of the devices, whose timeout would count the slowest rank's transfer.
         """
+        self.wait(transfer)
+        self._topology.neighbours.barrier("the wait for the other nodes")
 
-    @abstractmethod
     def reconcile(self, tensors: Sequence[Tensor], purpose: str) -> tuple[int, int]:
         """Make `tensors` equal to the first node's. Collective. Return how many differed, and the bytes a rank sent."""
+        return repair.reconcile(tensors, self._topology, self._device, purpose)

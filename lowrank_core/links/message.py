@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs.codec import BLOCK, Codec
+from lowrank_core.codecs.levels import LEVELS
 from lowrank_core.devices import used_on_this_stream
 from lowrank_core.spans import Span, ceil_div, pad_to
 
@@ -32,10 +33,12 @@ class Reply:
     """The largest of all nodes' headers, entry by entry, in host memory."""
     participants: Sequence[int]
     """The nodes whose messages are in the mean."""
+    node: int
+    """The node that has received this reply. If it is no participant, nothing of its message has arrived."""
     theirs: Encoded | None = None
     """Between two nodes: the other's message."""
     mean: Encoded | None = None
-    """Among more: the mean of all messages."""
+    """Otherwise: the mean of the messages."""
     roundings: list[Rounding] = field(default_factory=list)
 
 
@@ -50,29 +53,28 @@ class _Entry(NamedTuple):
 class Message:
     """`put` every tensor, let a link fill in `reply`, then `read`. Counterparts put the same shapes in one order."""
 
-    def __init__(self, name: str, header: Tensor) -> None:
+    def __init__(self, name: str, header: Tensor, codec: Codec = LEVELS) -> None:
         """`name` tells the user the step and the phase. `header` is a few numbers, which travel as they are."""
-        self.name, self.header = name, header
+        self.name, self.header, self.codec = name, header, codec
         self.reply: Reply | None = None
         self._entries: dict[Hashable, _Entry] = {}
         self._parts: dict[int, list[Tensor]] = {}
 
     def put(self, key: Hashable, values: Tensor, bits: int) -> None:
         """`values` is (count, ...): `count` tensors, each of which begins a new block."""
-        blocks_each = ceil_div(values.shape[1:].numel(), codec.BLOCK)
-        blocks = pad_to(values.flatten(1), blocks_each * codec.BLOCK).reshape(-1, codec.BLOCK)
+        blocks_each = ceil_div(values.shape[1:].numel(), BLOCK)
+        blocks = pad_to(values.flatten(1), blocks_each * BLOCK).reshape(-1, BLOCK)
         first = sum(map(len, self._parts.get(bits, [])))
         self._entries[key] = _Entry(values.shape, values.dtype, values.device, bits, Span(first, first + len(blocks)))
         if len(blocks):
-            self._parts.setdefault(bits, []).append(codec.encode(blocks, bits))
+            self._parts.setdefault(bits, []).append(self.codec.encode(blocks, bits))
 
     def encoded(self) -> Encoded:
         self._parts = {bits: [torch.cat(parts)] if parts[1:] else parts for bits, parts in self._parts.items()}
         return {bits: parts[0] for bits, parts in self._parts.items()}
 
     def read(self, key: Hashable) -> tuple[Tensor, Tensor]:
-        """The mean over nodes, and what arrived of this node's value after all rounding. The first is the mean of the
-        second."""
+        """Return the mean over the participants, and what arrived of this node's value after all rounding."""
         assert self.reply is not None
         entry = self._entries[key]
         if not entry.blocks.length:
@@ -82,7 +84,7 @@ class Message:
         def decoded(encoded: Encoded) -> Tensor:
             # The link has allocated the reply on its own stream, where it may be at work on later messages.
             blocks = used_on_this_stream(encoded[entry.bits])
-            return codec.decode(blocks[entry.blocks.slice], entry.bits, entry.dtype)
+            return self.codec.decode(blocks[entry.blocks.slice], entry.bits, entry.dtype)
 
         sent = decoded(self.encoded())
         if self.reply.theirs is not None:
@@ -94,6 +96,8 @@ class Message:
             if rounding.bits == entry.bits and common.length:
                 rounded_off = common.within(rounding.blocks).of(used_on_this_stream(rounding.values))
                 common.within(entry.blocks).of(sent).sub_(rounded_off)
+        if self.reply.node not in self.reply.participants:
+            sent.zero_()
         return _shaped(mean, entry.shape), _shaped(sent, entry.shape)
 
 

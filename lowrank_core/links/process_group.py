@@ -13,15 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs.codec import Codec
 from lowrank_core.comm.background import Background
-from lowrank_core.comm.stopwatch import Stopwatch
 from lowrank_core.comm.topology import Topology
 from lowrank_core.devices import download, host_buffer
 from lowrank_core.log import phase
 from lowrank_core.spans import Span, ceil_div
 
-from . import repair
 from .link import CHANNELS, Link, Transfer
 from .message import Encoded, Message, Reply, Rounding
 
@@ -53,10 +51,8 @@ def hops(nodes: int) -> int:
 class ProcessGroupLink(Link):
     def __init__(self, topology: Topology, device: torch.device, dtype: torch.dtype, channels: int = CHANNELS) -> None:
         """A lone node needs no channels: it then answers each message at once."""
-        self.nodes, self.node = topology.nodes, topology.node
-        self._topology, self._device, self._dtype = topology, device, dtype
+        super().__init__(topology, device, dtype, channels)
         self._background = Background(device, threads=channels)
-        self.waits = Stopwatch()
         self._teams, stride = [], 1
         for members in team_sizes(self.nodes):
             first = self.node - self.node // stride % members * stride
@@ -82,9 +78,6 @@ class ProcessGroupLink(Link):
                     pass
         self.wait(transfer)
 
-    def reconcile(self, tensors: Sequence[Tensor], purpose: str) -> tuple[int, int]:
-        return repair.reconcile(tensors, self._topology, self._device, purpose)
-
     def _has_ended(self, transfer: Transfer) -> bool:
         """Wait for one heartbeat at most. Raise what the transfer has failed with."""
         if not futures.wait([transfer], min(HEARTBEAT_SECONDS, self._topology.counterparts.timeout / 4)).done:
@@ -98,27 +91,28 @@ class ProcessGroupLink(Link):
         with phase("exchange"):
             header = download(message.header)
             if self.nodes == 1:
-                message.reply = Reply(header, range(1))
+                message.reply = Reply(header, range(1), self.node)
             elif self.nodes == 2:
-                message.reply = self._swap_whole(message.name, header, own, tag)
+                message.reply = self._swap_whole(message, header, own, tag)
             else:
-                message.reply = self._average(message.name, header, own, self._teams, tag)
+                message.reply = self._average(message, header, own, self._teams, tag)
 
-    def _swap_whole(self, name: str, header: Tensor, own: Encoded, tag: int) -> Reply:
+    def _swap_whole(self, message: Message, header: Tensor, own: Encoded, tag: int) -> Reply:
         """Two nodes need one hop."""
         outgoing = self._to_host(header, [blocks.view(1, -1) for blocks in own.values()], rows=1)
         arrived, other = host_buffer(outgoing.shape, self._device), 1 - self.node
-        self._topology.counterparts.swap({other: outgoing}, {other: arrived}, name, tag)
-        their_header, theirs = self._to_device(arrived, header, {bits: len(blocks) for bits, blocks in own.items()})
+        self._topology.counterparts.swap({other: outgoing}, {other: arrived}, message.name, tag)
+        counts = {bits: len(blocks) for bits, blocks in own.items()}
+        their_header, theirs = self._to_device(arrived, header, counts, message.codec)
         largest = torch.maximum(header, their_header)
-        return Reply(largest, range(2), theirs={bits: blocks[0] for bits, blocks in theirs.items()})
+        return Reply(largest, range(2), self.node, theirs={bits: blocks[0] for bits, blocks in theirs.items()})
 
-    def _average(self, name: str, header: Tensor, own: Encoded, teams: Sequence[range], tag: int) -> Reply:
+    def _average(self, message: Message, header: Tensor, own: Encoded, teams: Sequence[range], tag: int) -> Reply:
         """Each member of the first team averages a part, with the later teams, and sends it to all: a ring's bytes."""
-        team, later_teams = teams[0], teams[1:]
+        team, later_teams, name, codec = teams[0], teams[1:], message.name, message.codec
         part_blocks = {bits: ceil_div(len(blocks), len(team)) for bits, blocks in own.items()}
         outgoing = self._to_host(header, [_cut(blocks, len(team)) for blocks in own.values()], len(team))
-        header, all_terms = self._to_device(self._all_to_all(name, outgoing, team, tag), header, part_blocks)
+        header, all_terms = self._to_device(self._all_to_all(name, outgoing, team, tag), header, part_blocks, codec)
 
         part, roundings = {}, []
         for bits, terms in all_terms.items():
@@ -126,21 +120,21 @@ class ProcessGroupLink(Link):
             part[bits] = codec.encode(mean, bits)
             roundings.append(Rounding(bits, Span(0, len(mean)), mean - codec.decode(part[bits], bits, self._dtype)))
         if later_teams:
-            later = self._average(name, header, part, later_teams, tag + 2)
+            later = self._average(message, header, part, later_teams, tag + 2)
             assert later.mean is not None
             header, part = later.header, later.mean
             roundings += later.roundings
         if not own:
-            return Reply(header, range(self.nodes), mean={})
+            return Reply(header, range(self.nodes), self.node, mean={})
 
         outgoing = download(torch.cat([blocks.flatten() for blocks in part.values()]))
         arrived = self._all_to_all(name, outgoing.expand(len(team), -1), team, tag + 1)
-        parts = _unpack(arrived.to(self._device, non_blocking=True), part_blocks)
+        parts = _unpack(arrived.to(self._device, non_blocking=True), part_blocks, codec)
         means = {bits: blocks.flatten(0, 1)[: len(own[bits])] for bits, blocks in parts.items()}
         for index, (bits, blocks, values) in enumerate(roundings):
             first = team.index(self.node) * part_blocks[bits]
             roundings[index] = Rounding(bits, Span(first + blocks.start, first + blocks.stop), values.mul_(len(team)))
-        return Reply(header, range(self.nodes), mean=means, roundings=roundings)
+        return Reply(header, range(self.nodes), self.node, mean=means, roundings=roundings)
 
     def _to_host(self, header: Tensor, sections: Sequence[Tensor], rows: int) -> Tensor:
         """Return (rows, bytes) in host memory: in each row the header, and then that row of every section."""
@@ -149,11 +143,13 @@ class ProcessGroupLink(Link):
         outgoing[:, : header.nbytes] = header.view(torch.uint8)
         return outgoing
 
-    def _to_device(self, arrived: Tensor, like_header: Tensor, blocks: dict[int, int]) -> tuple[Tensor, Encoded]:
+    def _to_device(
+        self, arrived: Tensor, like_header: Tensor, blocks: dict[int, int], codec: Codec
+    ) -> tuple[Tensor, Encoded]:
         """Undo `_to_host`. Return the largest of the headers, and the sections as `_unpack` gives them."""
         headers = arrived[:, : like_header.nbytes].flatten().view(like_header.dtype).view(len(arrived), -1)
         sections = arrived.to(self._device, non_blocking=True)[:, like_header.nbytes :]
-        return headers.amax(0), _unpack(sections, blocks)
+        return headers.amax(0), _unpack(sections, blocks, codec)
 
     def _all_to_all(self, name: str, rows: Tensor, team: range, tag: int) -> Tensor:
         """Row k goes to member k, and comes from it. Both are in host memory."""
@@ -171,7 +167,7 @@ def _cut(blocks: Tensor, parts: int) -> Tensor:
     return (F.pad(blocks, (0, 0, 0, missing)) if missing else blocks).reshape(parts, -1)
 
 
-def _unpack(rows: Tensor, blocks: dict[int, int]) -> Encoded:
+def _unpack(rows: Tensor, blocks: dict[int, int], codec: Codec) -> Encoded:
     """(senders, bytes) -> for each number of bits, (senders, blocks, bytes)."""
     shapes = {bits: (count, codec.block_bytes(bits)) for bits, count in blocks.items()}
     parts = rows.split([count * width for count, width in shapes.values()], 1) if shapes else ()

@@ -2,14 +2,16 @@
 
 from torch import Tensor
 
-EXP_AVG, EXP_AVG_SQ = "first_moment", "second_moment"
+EXP_AVG, EXP_AVG_SQ = "exp_avg", "exp_avg_sq"
+Step = int | Tensor
+"""How many updates there have been, with this one. A tensor has a count for each row, where they differ."""
 
 
 def adam_direction(
     gradient: Tensor,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
-    step: int,
+    step: Step,
     betas: tuple[float, float],
     eps: float,
     nesterov: bool,
@@ -19,8 +21,14 @@ def adam_direction(
     exp_avg.lerp_(gradient, 1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
     momentum = exp_avg.lerp(gradient, 1 - beta1) if nesterov else exp_avg
-    denominator = (exp_avg_sq / (1 - beta2**step)).sqrt_().add_(eps)
-    return momentum / denominator.mul_(1 - beta1**step)
+    denominator = (exp_avg_sq / _bias_correction(beta2, step, gradient)).sqrt_().add_(eps)
+    return momentum / denominator.mul_(_bias_correction(beta1, step, gradient))
+
+
+def _bias_correction(beta: float, step: Step, like: Tensor) -> float | Tensor:
+    if isinstance(step, Tensor):
+        return (1 - beta**step).to(like.dtype).view(-1, *[1] * (like.ndim - 1))
+    return 1 - beta**step
 
 
 def rotate_second_moment(exp_avg_sq: Tensor, overlap: Tensor) -> Tensor:

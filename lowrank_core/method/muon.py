@@ -19,7 +19,7 @@ OPTIONS: dict[str, Any] = {
 ADAMW_RMS = 0.2
 
 
-def look_ahead(gradient: Tensor, buffer: Tensor, momentum: float, nesterov: bool) -> Tensor:
+def with_momentum(gradient: Tensor, buffer: Tensor, momentum: float, nesterov: bool) -> Tensor:
     """Moves `buffer` in place, and returns what is to be orthogonalised. Uses up `gradient`."""
     buffer.lerp_(gradient, 1 - momentum)
     return gradient.lerp_(buffer, momentum) if nesterov else buffer

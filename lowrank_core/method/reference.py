@@ -1,5 +1,6 @@
 """The method for one process, in plain torch. It shares no code with the engine, which every back end is held to."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
@@ -46,7 +47,8 @@ class Reference:
         self.sketches = {name: [0, 0] for name in bases}
         self.residuals: dict[str, Tensor] = {}
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
-        self.steps, self.forecast, self.peak = 0, 1.0, 0.0
+        self.steps = Counter[str]()
+        self.forecast, self.peak = 1.0, 0.0
 
     @torch.no_grad()
     def step(
@@ -57,12 +59,18 @@ class Reference:
         norm: float,
         max_norm: float | None,
     ) -> None:
-        """`sides` says which basis of each matrix is refreshed: 0 the left, 1 the right, or None."""
-        self.steps += 1
+        """`sides` says which basis of each matrix is refreshed: 0 the left, 1 the right, or None.
+
+        A weight that is not in `gradients` is left alone.
+        """
         limit = max_norm or (4 * self.peak if self.bases and self.peak > 1e-5 else float("inf"))
         clip = min(1.0, limit / (norm + 1e-6))
         self.peak = max(clip * norm, 0.95 * self.peak)
+        for name, side in sides.items():
+            if side is not None:
+                self.sketches[name][side] += 1
         for name, gradient in gradients.items():
+            self.steps[name] += 1
             if name in self.bases:
                 matrix = gradient.reshape(len(self.bases[name][0]), -1)
                 direction = self._compressed(name, matrix, sides[name], clip)
@@ -117,7 +125,6 @@ class Reference:
         old, other = bases[side], bases[1 - side]
         sketch = min(1, clip / self.forecast) * turn(self.forecast * gradient + residual) @ other
         residual += clip * gradient - turn(sketch @ other.T) * (self._live(name) if side else 1)
-        self.sketches[name][side] += 1
         energy = sketch.square().mean(1) / factors[side] ** 2
         self.energies[name][side].lerp_(energy, 1 / min(self.sketches[name][side], 20))
 
@@ -135,4 +142,5 @@ class Reference:
         first, second = beta1 * first + (1 - beta1) * gradient, beta2 * second + (1 - beta2) * gradient**2
         self.moments[name] = first, second
         momentum = beta1 * first + (1 - beta1) * gradient if ahead else first
-        return momentum / (1 - beta1**self.steps) / ((second / (1 - beta2**self.steps)).sqrt() + self.eps)
+        step = self.steps[name]
+        return momentum / (1 - beta1**step) / ((second / (1 - beta2**step)).sqrt() + self.eps)

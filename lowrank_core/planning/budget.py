@@ -1,16 +1,16 @@
 """Each matrix's rank and refresh rate, and the bytes that they cost. Pure arithmetic on shapes, fixed at the start."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from lowrank_core.comm.codec import wire_bytes
+from lowrank_core.choices import class_of
+from lowrank_core.codecs.codec import Codec
 from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.settings import Settings
 
-from .selection import Parameter, select_for_muon, select_matrices
+from .selection import Parameter, select_matrices, select_rules
 
 DEFAULT_BITS_PER_PARAMETER = 32 / 30
 """The default budget: a thirtieth of an fp32 all-reduce, and so a fifteenth of a 16-bit one."""
@@ -40,8 +40,8 @@ class MatrixPlan:
     adaptive: bool
     scale: float
     bits: int
-    muon_shape: tuple[int, int] | None = None
-    """Of what Muon orthogonalises. None for Adam."""
+    codec: Codec
+    rule: str
 
     @property
     def numel(self) -> int:
@@ -49,7 +49,7 @@ class MatrixPlan:
 
     @property
     def core_bytes(self) -> int:
-        return wire_bytes(self.rank**2, self.bits)
+        return self.codec.size(self.rank**2, self.bits)
 
     @property
     def sketch_width(self) -> int:
@@ -59,7 +59,7 @@ class MatrixPlan:
     def sketch_bytes(self) -> tuple[int, int]:
         """For the left basis and for the right."""
         left, right = self.rows * self.sketch_width, self.columns * self.sketch_width
-        return wire_bytes(left, self.bits), wire_bytes(right, self.bits)
+        return self.codec.size(left, self.bits), self.codec.size(right, self.bits)
 
     @property
     def peak_bytes(self) -> int:
@@ -106,8 +106,19 @@ class Plan:
     """A step's bytes for the dense parameters and the gradient norm."""
     all_reduce_bytes: int
     """What a dense all-reduce would carry."""
-    muon: frozenset[str]
-    """The parameters that get Muon, compressed or not."""
+    rules: dict[str, str]
+    """The name of each parameter's rule."""
+    codec: Codec
+    budget: float | None
+    """The bits a parameter a step that the plan was made for, if a budget was stated."""
+
+    @property
+    def muon(self) -> frozenset[str]:
+        return frozenset(name for name, rule in self.rules.items() if rule == "muon")
+
+    def is_large(self, parameter: Parameter) -> bool:
+        """Return whether a parameter is updated a block at a time, so that its state can be offloaded."""
+        return parameter.name in self.matrices
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -118,40 +129,37 @@ class Plan:
         return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
 
 
-def make_plan(
-    parameters: Sequence[Parameter], settings: Settings, element_size: int, as_version_1: bool = False
-) -> Plan:
+def codec_of(settings: Settings) -> Codec:
+    return class_of("codec", settings.codec)()
+
+
+def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> Plan:
     """`element_size` is the bytes that dense training would send for each number of a gradient.
 
-    A matrix stays dense if that takes fewer bytes, unless 'compress' names it. In runs that were saved in version 1,
-    any such pattern switched that off for all matrices, embeddings had the cap of the rest, and the norm's sketch was
-    smaller.
+    A matrix stays dense if that takes fewer bytes, unless 'compress' names it.
     """
-    guarded, embedding_growth = (not settings.compress, GROWTH) if as_version_1 else (True, EMBEDDING_GROWTH)
-    budget, bits = _budget(settings, element_size), _wire_bits(settings, element_size)
-    candidates, muon = select_matrices(parameters, settings), select_for_muon(parameters, settings)
+    stated, bits, codec = settings.budget(element_size), _wire_bits(settings, element_size), codec_of(settings)
+    budget = stated or DEFAULT_BITS_PER_PARAMETER
+    candidates, rules = select_matrices(parameters, settings), select_rules(parameters, settings)
 
     @cache  # A large model has hundreds of matrices, of a few shapes.
-    def matrix_at(p: Parameter, is_muon: bool, bits_per_parameter: float) -> MatrixPlan:
-        growth = embedding_growth if p.embedding else GROWTH
-        return _plan_matrix(p, is_muon, settings, bits, p.numel * bits_per_parameter / 8, growth)
+    def matrix_at(p: Parameter, rule: str, bits_per_parameter: float) -> MatrixPlan:
+        growth = EMBEDDING_GROWTH if p.embedding else GROWTH
+        return _plan_matrix(p, rule, settings, bits, p.numel * bits_per_parameter / 8, growth)
 
     def plan_at(bits_per_parameter: float) -> Plan:
         ranks = {}
         for p, is_forced in candidates.items():
-            matrix = matrix_at(Parameter("", p.shape, p.embedding), p.name in muon, bits_per_parameter)
-            if matrix.average_bytes < wire_bytes(p.numel, max(bits, DENSE_BITS)) or is_forced or not guarded:
+            matrix = matrix_at(Parameter("", p.shape, p.embedding), rules[p.name], bits_per_parameter)
+            if is_forced or matrix.average_bytes < codec.size(p.numel, max(bits, DENSE_BITS)):
                 ranks[p.name] = matrix.rank
-        return plan_with_ranks(parameters, settings, element_size, ranks, 4096 if as_version_1 else math.inf)
+        return plan_with_ranks(parameters, settings, element_size, ranks)
 
     allowance = MARGIN * sum(p.numel for p in parameters) * budget / 8
     smallest = plan_at(0)
-    if settings.compression and smallest.average_bytes > allowance:
-        raise LowRankError(
-            f"'compression' is {settings.compression:g}, but with these settings the model reaches at most "
-            f"{int(MARGIN * smallest.all_reduce_bytes / smallest.average_bytes)}. Lower it, or leave less dense."
-        )
-    if not settings.compression and smallest.fixed_bytes > allowance / 2:
+    if stated and smallest.average_bytes > allowance:
+        raise out_of_reach(settings, smallest.average_bytes / allowance, "leave less dense")
+    if not stated and smallest.fixed_bytes > allowance / 2:
         return plan_at(budget)  # Much is dense: the default must not starve the matrices to make up for that.
     low, high = 0.0, 2 * budget
     for _ in range(16):
@@ -160,60 +168,66 @@ def make_plan(
     return plan_at(low)
 
 
+def out_of_reach(settings: Settings, excess: float, other_fix: str) -> LowRankError:
+    """Explain that the smallest plan takes `excess` times the budget, in the terms that the user has chosen."""
+    if settings.bits:
+        return LowRankError(
+            f"'bits' is {settings.bits:g}, but with these settings the model needs at least "
+            f"{1.005 * settings.bits * excess:.3g}. Raise it, or {other_fix}."
+        )
+    assert settings.compression is not None
+    return LowRankError(
+        f"'compression' is {settings.compression:g}, but with these settings the model reaches at most "
+        f"{int(settings.compression / excess)}. Lower it, or {other_fix}."
+    )
+
+
 def rank_cap(side: int, growth: float) -> int:
     """It keeps the bases small beside the moments that they replace."""
     return min(side, FREE_RANK + int(growth * max(0, side - FREE_SIDE)))
 
 
 def plan_with_ranks(
-    parameters: Sequence[Parameter],
-    settings: Settings,
-    element_size: int,
-    ranks: Mapping[str, int],
-    most_buckets: float = math.inf,
+    parameters: Sequence[Parameter], settings: Settings, element_size: int, ranks: Mapping[str, int]
 ) -> Plan:
     """A parameter with no rank, or rank 0, stays dense."""
-    bits, muon = _wire_bits(settings, element_size), select_for_muon(parameters, settings)
+    bits, rules, codec = _wire_bits(settings, element_size), select_rules(parameters, settings), codec_of(settings)
     dense_bits, norm_bits = max(bits, DENSE_BITS), max(bits, NORM_BITS)
     compressed = [p for p in parameters if ranks.get(p.name)]
-    matrices = {p.name: _at_rank(p, p.name in muon, settings, bits, ranks[p.name]) for p in compressed}
-    fixed = sum(wire_bytes(p.numel, dense_bits) for p in parameters if p.name not in matrices)
+    matrices = {p.name: _at_rank(p, rules[p.name], settings, bits, ranks[p.name]) for p in compressed}
+    fixed = sum(codec.size(p.numel, dense_bits) for p in parameters if p.name not in matrices)
     if matrices:
-        buckets = min(bucket_count(sum(p.numel for p in compressed)), most_buckets)
-        fixed += wire_bytes(int(buckets), norm_bits)
-    return Plan(matrices, bits, dense_bits, norm_bits, fixed, sum(p.numel for p in parameters) * element_size, muon)
-
-
-def _budget(settings: Settings, element_size: int) -> float:
-    """In bits for each parameter."""
-    return 8 * element_size / settings.compression if settings.compression else DEFAULT_BITS_PER_PARAMETER
+        fixed += codec.size(bucket_count(sum(p.numel for p in compressed)), norm_bits)
+    all_reduce_bytes = sum(p.numel for p in parameters) * element_size
+    budget = settings.budget(element_size)
+    return Plan(matrices, bits, dense_bits, norm_bits, fixed, all_reduce_bytes, rules, codec, budget)
 
 
 def _wire_bits(settings: Settings, element_size: int) -> int:
-    return settings.wire_bits or (2 if _budget(settings, element_size) < TIGHT_BITS_PER_PARAMETER else 4)
+    budget = settings.budget(element_size) or DEFAULT_BITS_PER_PARAMETER
+    return settings.wire_bits or (2 if budget < TIGHT_BITS_PER_PARAMETER else 4)
 
 
 def _plan_matrix(
-    parameter: Parameter, muon: bool, settings: Settings, bits: int, allowance: float, growth: float
+    parameter: Parameter, rule: str, settings: Settings, bits: int, allowance: float, growth: float
 ) -> MatrixPlan:
-    at, side = partial(_at_rank, parameter, muon, settings, bits), min(parameter.matrix_shape)
+    at, side = partial(_at_rank, parameter, rule, settings, bits), min(parameter.matrix_shape)
     if rank := (parameter.embedding and settings.embedding_rank) or settings.rank:
         return at(min(rank, side))
-    low, high = 1, side if settings.compression else rank_cap(side, growth)
+    low, high = 1, side if settings.compression or settings.bits else rank_cap(side, growth)
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if at(middle).average_bytes <= allowance else (low, middle - 1)
     return at(low)
 
 
-def _at_rank(parameter: Parameter, muon: bool, settings: Settings, bits: int, rank: int) -> MatrixPlan:
+def _at_rank(parameter: Parameter, rule: str, settings: Settings, bits: int, rank: int) -> MatrixPlan:
     every, scale, default_every = settings.refresh_every, settings.scale, REFRESH_EVERY
-    if muon:
+    if rule != "adam":
         default_every = MUON_REFRESH_EVERY
     if parameter.embedding:
         every = settings.embedding_refresh_every or every
         scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
-    adaptive = every is None and not parameter.embedding and not muon
-    muon_shape = parameter.muon_shape if muon else None
+    adaptive = every is None and not parameter.embedding and rule == "adam"
     kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
-    return kind(*parameter.matrix_shape, rank, every or default_every, adaptive, scale, bits, muon_shape)
+    return kind(*parameter.matrix_shape, rank, every or default_every, adaptive, scale, bits, codec_of(settings), rule)

@@ -14,7 +14,7 @@ ADAPT_EVERY = 16
 PEAK = 1.8
 """An adaptive refresh waits for a later step rather than take this one above PEAK times the average."""
 MOST_REFRESHES_OWED = 3
-LEAST_MISSED = 0.1
+LEAST_MISSED = LEAST_ALLOWANCE = 0.1
 ROUNDING = 1e-9
 
 
@@ -77,14 +77,15 @@ class Schedule:
     def adapts_at(self, step: int) -> bool:
         return bool(self.clocks) and step % ADAPT_EVERY == 0
 
-    def adapt(self, captured: Sequence[float]) -> None:
-        """Give more refreshes to the batches whose bases miss more, for the same bytes in all."""
+    def adapt(self, captured: Sequence[float], other_bytes: int = 0) -> None:
+        """Give more refreshes to the batches whose bases miss more. They also pay for `other_bytes` a step."""
         costs, missed = {}, {}
         for index, plan in enumerate(self._plans):
             if plan.adaptive:
                 costs[index] = max(1.0, (sum(plan.sketch_bytes) / 2 - plan.core_bytes) * self._counts[index])
                 missed[index] = max(1 - captured[index], LEAST_MISSED)
         allowance = sum(cost * 2 / self._plans[index].refresh_every for index, cost in costs.items())
+        allowance = max(allowance - other_bytes, LEAST_ALLOWANCE * allowance)
         demand = sum(cost * missed[index] for index, cost in costs.items())
         for index in costs:
             self.clocks[index].rate = min(1.0, missed[index] * allowance / demand)

@@ -1,4 +1,4 @@
-"""Which parameters are matrices to compress, and which get Muon."""
+"""Which parameters are matrices to compress, and which rule each gets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ THIN = 32
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _HEADS = {"lm_head", "embed_out", "output", "head"}
+_CLASSIFIERS = {*_HEADS, "score", "classifier", "qa_outputs", "v_head", "value_head"}
+_TABLES = ("embed", "_emb", "pos_", "position", "_token")
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class Parameter:
     """An embedding or an output head."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
+    is_hidden: bool = True
+    """False for what is no linear map between hidden features: a classifier, a table, or a stack of vectors."""
+    rule: str | None = None
     use_muon: bool | None = None
-    """As its parameter group says, if it does."""
+    """These two are as the parameter's group says, if it does."""
 
     @property
     def numel(self) -> int:
@@ -39,7 +44,7 @@ class Parameter:
         """A stack of experts (experts, m, n) is one tall matrix; a convolution is (outputs, everything else)."""
         if self._is_stack:
             return self.shape[0] * self.shape[1], self.shape[2]
-        return self.shape[0], prod(self.shape[1:])
+        return prod(self.shape[:1]), prod(self.shape[1:])
 
     @property
     def muon_shape(self) -> tuple[int, int]:
@@ -62,19 +67,37 @@ class Describer:
     def __init__(self, model: nn.Module) -> None:
         self._modules = {clean_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
         self._vocabularies = {m.num_embeddings for m in self._modules.values() if isinstance(m, nn.Embedding)}
+        linears = [path for path, module in self._modules.items() if isinstance(module, nn.Linear)]
+        has_body = bool(self._vocabularies) or any(map(_is_in_a_block, linears))
+        self._last_linear = linears[-1] if linears and has_body else None
 
     def __call__(self, names: Sequence[str], shape: Sequence[int]) -> Parameter:
         name, *aliases = map(clean_name, names)
         embedding = any(self._is_embedding(owner.rpartition(".")[0], shape) for owner in (name, *aliases))
-        return Parameter(name, tuple(shape), embedding and len(shape) == 2, tuple(aliases))
+        is_hidden = all(self._is_hidden(each, shape) for each in (name, *aliases))
+        return Parameter(name, tuple(shape), embedding and len(shape) == 2, tuple(aliases), is_hidden)
+
+    def _is_hidden(self, name: str, shape: Sequence[int]) -> bool:
+        path, _, attribute = name.rpartition(".")
+        module = self._modules.get(path)
+        is_depthwise = getattr(module, "groups", 1) != 1 and len(shape) > 2 and shape[1] == 1
+        if is_depthwise or "bias" in attribute or "Norm" in type(module).__name__:
+            return False
+        if _is_in_a_block(path):
+            return True
+        is_head = path == self._last_linear or path.rpartition(".")[2] in _CLASSIFIERS
+        return not is_head and not any(word in name for word in _TABLES)
 
     def _is_embedding(self, path: str, shape: Sequence[int]) -> bool:
         if isinstance(self._modules.get(path), nn.Embedding | nn.EmbeddingBag):
             return True
         # A head has a row for each token. So may a hidden layer, by chance, but that sits in a numbered block.
-        parts = path.split(".")
-        outside_blocks = parts[-1] in _HEADS or not any(part.isdigit() for part in parts)
+        outside_blocks = path.rpartition(".")[2] in _HEADS or not _is_in_a_block(path)
         return outside_blocks and len(shape) == 2 and shape[0] in self._vocabularies
+
+
+def _is_in_a_block(path: str) -> bool:
+    return any(part.isdigit() for part in path.split("."))
 
 
 def distinct_parameters(model: nn.Module) -> Iterator[tuple[list[str], nn.Parameter]]:
@@ -114,9 +137,14 @@ def select_matrices(parameters: Sequence[Parameter], settings: Settings) -> dict
     return {p: p.name in forced for p in chosen}
 
 
-def select_for_muon(parameters: Sequence[Parameter], settings: Settings) -> frozenset[str]:
-    """Hidden matrices, compressed or not, unless their groups say otherwise."""
-    if settings.rule != "muon":
-        return frozenset()
-    wanted = [p for p in parameters if (not p.embedding if p.use_muon is None else p.use_muon)]
-    return frozenset(p.name for p in wanted if len(p.shape) > 1 and min(p.matrix_shape) > 1)
+def select_rules(parameters: Sequence[Parameter], settings: Settings) -> dict[str, str]:
+    """Muon is for hidden matrices, unless their groups say otherwise. What it leaves gets Adam."""
+
+    def rule_of(p: Parameter) -> str:
+        rule = p.rule or settings.rule
+        if rule != "muon":
+            return rule
+        is_wanted = p.is_hidden and not p.embedding if p.use_muon is None else p.use_muon
+        return rule if is_wanted and len(p.shape) > 1 and min(p.matrix_shape) > 1 else "adam"
+
+    return {p.name: rule_of(p) for p in parameters}

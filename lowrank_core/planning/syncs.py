@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lowrank_core.comm.codec import BLOCK, block_bytes
-from lowrank_core.errors import LowRankError
+from lowrank_core.codecs.codec import BLOCK, Codec
 from lowrank_core.settings import Settings
 from lowrank_core.spans import Span, ceil_div
 
-from .budget import MARGIN, Plan
-from .selection import Parameter, matching, select_for_muon
+from .budget import MARGIN, Plan, codec_of, out_of_reach
+from .selection import Parameter, matching, select_rules
 
 WIRE_BITS = (2, 4, 8, 16)
 VECTOR_BITS, LAST_AVERAGE_BITS = 8, 4
@@ -22,7 +21,8 @@ VECTOR_BITS, LAST_AVERAGE_BITS = 8, 4
 EMBEDDING_SHARE = 0.5
 """Embeddings and head get this much of the hidden matrices' window."""
 LEAST_SHARE = 1 / 64
-"""Of a hidden matrix, in one sync."""
+"""A sync sends at least this much of a hidden matrix."""
+LARGE = 1 << 16
 
 
 class Fragment(NamedTuple):
@@ -30,7 +30,8 @@ class Fragment(NamedTuple):
     span: Span
     bits: int
     share: float
-    """That one sync sends."""
+    """How much of the fragment one sync sends."""
+    codec: Codec
 
     @property
     def blocks(self) -> int:
@@ -38,7 +39,7 @@ class Fragment(NamedTuple):
 
     @property
     def average_bytes(self) -> float:
-        return self.share * self.blocks * block_bytes(self.bits)
+        return self.share * self.blocks * self.codec.block_bytes(self.bits)
 
     def windows(self, turn: int) -> list[Span]:
         """What its sync number `turn` sends. A window that runs over the end goes on at the start."""
@@ -57,10 +58,24 @@ class SyncPlan(Plan):
 
     parts: list[list[Fragment]]
 
-    def part_after(self, step: int) -> tuple[list[Fragment], int]:
-        """What is synced after a step, counted from 1, and how often it has been before."""
-        turn, index = divmod(step - 1, len(self.parts))
-        return self.parts[index], turn
+    def is_large(self, parameter: Parameter) -> bool:
+        return parameter.numel >= LARGE
+
+    def index_after(self, step: int) -> int:
+        """Return the index of the part that is synced after a step, counted from 1."""
+        return (step - 1) % len(self.parts)
+
+    def part_after(self, step: int, other_bytes: int = 0) -> tuple[list[Fragment], int]:
+        """Return what is synced after a step, and how often it has been before.
+
+        Under a stated budget, the windows of matrices pay for `other_bytes`, which are sent once in a round of syncs.
+        """
+        part, turn = self.parts[self.index_after(step)], (step - 1) // len(self.parts)
+        if not other_bytes or not self.budget:
+            return part, turn
+        matrices = [each for fragments in self.parts for each in fragments if each.bits < VECTOR_BITS]
+        left = max(LEAST_SHARE, 1 - other_bytes / max(1.0, sum(each.average_bytes for each in matrices)))
+        return [each._replace(share=each.share * left) if each.bits < VECTOR_BITS else each for each in part], turn
 
     def whole_parts(self) -> list[list[Fragment]]:
         """For the average that ends a run."""
@@ -73,39 +88,38 @@ def plan_syncs(parameters: Sequence[Parameter], settings: Settings, element_size
     """With no budget, whole deltas at 2 bits. A larger one buys more bits, and a smaller one narrows the windows."""
     assert settings.local_steps is not None
     steps, dense = settings.local_steps, matching(parameters, settings.dense, "dense")
-    all_reduce_bytes = sum(p.numel for p in parameters) * element_size
+    numel, codec, budget = sum(p.numel for p in parameters), codec_of(settings), settings.budget(element_size)
 
     def fragments(bits: int, share: float) -> list[Fragment]:
-        return [_whole(p, bits, share, p.name in dense) for p in parameters if p.numel]
+        return [_whole(p, bits, share, p.name in dense, codec) for p in parameters if p.numel]
 
     def step_bytes(bits: int, share: float) -> float:
         return sum(each.average_bytes for each in fragments(bits, share)) / steps
 
     bits, share = settings.wire_bits or WIRE_BITS[0], 1 / EMBEDDING_SHARE
-    if settings.compression:
-        allowance = MARGIN * all_reduce_bytes / settings.compression
+    if budget:
+        allowance = MARGIN * numel * budget / 8
         bits = settings.wire_bits or max((b for b in WIRE_BITS if step_bytes(b, share) <= allowance), default=bits)
         if step_bytes(bits, LEAST_SHARE) > allowance:
-            most = int(MARGIN * all_reduce_bytes / step_bytes(bits, LEAST_SHARE))
-            raise LowRankError(
-                f"'compression' is {settings.compression:g}, but with these settings the model reaches at most {most}. "
-                "Lower it, or raise 'local_steps'."
-            )
+            raise out_of_reach(settings, step_bytes(bits, LEAST_SHARE) / allowance, "raise 'local_steps'")
         if step_bytes(bits, share) > allowance:
             low, high = LEAST_SHARE, share
             for _ in range(16):
                 middle = (low + high) / 2
                 low, high = (middle, high) if step_bytes(bits, middle) <= allowance else (low, middle)
             share = low
-    muon, parts = select_for_muon(parameters, settings), _cut(fragments(bits, share), steps)
-    return SyncPlan({}, bits, max(bits, VECTOR_BITS), 0, round(step_bytes(bits, share)), all_reduce_bytes, muon, parts)
+    rules, parts = select_rules(parameters, settings), _cut(fragments(bits, share), steps)
+    sizes = round(step_bytes(bits, share)), numel * element_size
+    return SyncPlan({}, bits, max(bits, VECTOR_BITS), 0, *sizes, rules, codec, budget, parts)
 
 
-def _whole(parameter: Parameter, bits: int, share: float, is_dense: bool) -> Fragment:
+def _whole(parameter: Parameter, bits: int, share: float, is_dense: bool, codec: Codec) -> Fragment:
     span = Span(0, parameter.numel)
     if is_dense or len(parameter.shape) < 2:
-        return Fragment(parameter.name, span, max(bits, VECTOR_BITS), 1.0)
-    return Fragment(parameter.name, span, bits, min(1.0, share * (EMBEDDING_SHARE if parameter.embedding else 1)))
+        return Fragment(parameter.name, span, max(bits, VECTOR_BITS), 1.0, codec)
+    return Fragment(
+        parameter.name, span, bits, min(1.0, share * (EMBEDDING_SHARE if parameter.embedding else 1)), codec
+    )
 
 
 def _cut(wholes: Sequence[Fragment], count: int) -> list[list[Fragment]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.method.outliers import find_outliers
 from lowrank_core.spans import Span
 
@@ -62,10 +62,10 @@ class Averager:
         weights = torch.tensor([weight for _, weight in terms], dtype=torch.float32)[:, None, None]
         for bits, place, residual in self._runs(slot):
             encoded = torch.stack([place.of(payload) for payload in payloads]).unflatten(1, (len(residual), -1))
-            residual += codec.decode(encoded, bits, torch.float32).mul_(weights).sum(0)
-            rounded = codec.encode(residual, bits)
+            residual += levels.decode(encoded, bits, torch.float32).mul_(weights).sum(0)
+            rounded = levels.encode(residual, bits)
             place.of(as_tensor(result)).copy_(rounded.flatten())
-            residual -= codec.decode(rounded, bits, torch.float32)
+            residual -= levels.decode(rounded, bits, torch.float32)
         return result
 
     def _runs(self, slot: Slot) -> Iterator[tuple[int, Span, Tensor]]:
@@ -74,7 +74,7 @@ class Averager:
         for fragment, blocks in self._payloads.windows(slot):
             key = fragment.name, fragment.span
             if key not in self._residuals:
-                self._residuals[key] = torch.zeros(fragment.blocks, codec.BLOCK, dtype=torch.float32)
+                self._residuals[key] = torch.zeros(fragment.blocks, levels.BLOCK, dtype=torch.float32)
             for run in blocks.blocks(BLOCKS_AT_ONCE):
-                place = Span(place.stop, place.stop + run.length * codec.block_bytes(fragment.bits))
+                place = Span(place.stop, place.stop + run.length * levels.block_bytes(fragment.bits))
                 yield fragment.bits, place, self._residuals[key][run.slice]

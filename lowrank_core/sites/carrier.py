@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.comm.move import move
 from lowrank_core.layout.shard import Layout
-from lowrank_core.local.envelope import Envelope
-from lowrank_core.local.shared import SharedWeights
 from lowrank_core.spans import Span
+from lowrank_core.strategies.local_steps.packing import Packing
+from lowrank_core.strategies.local_steps.shared import SharedWeights
 
 from .channel import Payload
 from .payloads import as_tensor
@@ -21,9 +21,9 @@ Run = tuple[Tensor, Sequence[Span]]
 """This rank's bytes of something, and each rank's span of them."""
 
 
-def sync_runs(encoded: Mapping[int, Tensor], envelopes: Mapping[int, Envelope]) -> Iterator[Run]:
-    for bits, envelope in envelopes.items():
-        yield encoded[bits].view(-1), [_scaled(blocks, codec.block_bytes(bits)) for blocks in envelope.blocks_by_rank]
+def sync_runs(encoded: Mapping[int, Tensor], packings: Mapping[int, Packing]) -> Iterator[Run]:
+    for bits, packing in packings.items():
+        yield encoded[bits].view(-1), [_scaled(blocks, levels.block_bytes(bits)) for blocks in packing.blocks_by_rank]
 
 
 def state_runs(shared: SharedWeights, layout: Layout) -> Iterator[Run]:

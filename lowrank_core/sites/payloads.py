@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.planning.syncs import Fragment, SyncPlan
 from lowrank_core.spans import Span
 
@@ -19,14 +19,14 @@ def as_tensor(payload: Payload) -> Tensor:
 
 
 class Payloads:
-    """A sync's has the blocks of each envelope, those of fewer bits first. The state has each parameter's tensors."""
+    """A sync's has the blocks of each packing, those of fewer bits first. The state has each parameter's tensors."""
 
     def __init__(self, plan: SyncPlan, state_bytes: int) -> None:
         self._plan, self._whole_parts, self.state_bytes = plan, plan.whole_parts(), state_bytes
         self.parts = len(plan.parts)
 
     def part_index(self, slot: Slot) -> int:
-        return slot.number if slot.is_last else (slot.number - 1) % self.parts
+        return slot.number if slot.is_last else self._plan.index_after(slot.number)
 
     def part(self, slot: Slot) -> tuple[list[Fragment], int]:
         """With its turn."""
@@ -39,7 +39,7 @@ class Payloads:
         part, turn = self.part(slot)
         for fragment in sorted(part, key=lambda fragment: fragment.bits):
             for window in fragment.windows(turn):
-                yield fragment, window.within(fragment.span).rows(codec.BLOCK)
+                yield fragment, window.within(fragment.span).rows(levels.BLOCK)
 
     def size(self, slot: Slot) -> int:
-        return sum(blocks.length * codec.block_bytes(fragment.bits) for fragment, blocks in self.windows(slot))
+        return sum(blocks.length * levels.block_bytes(fragment.bits) for fragment, blocks in self.windows(slot))

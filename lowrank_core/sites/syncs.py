@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.engine.parts import Parts
 from lowrank_core.errors import LostPeer, LowRankError
 from lowrank_core.layout.shard import Layout
-from lowrank_core.local.envelope import envelopes
-from lowrank_core.local.shared import SharedWeights
-from lowrank_core.local.syncs import Syncs
 from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.settings import Settings
 from lowrank_core.stats import Stats
+from lowrank_core.strategies.local_steps.packing import packings
+from lowrank_core.strategies.local_steps.shared import SharedWeights
+from lowrank_core.strategies.local_steps.syncs import Syncs
 
 from . import carrier, timing
 from .channel import Payload
@@ -37,9 +38,9 @@ AGREED_SETTINGS = ("rule", "local_steps", "outer_lr", "outer_momentum")
 class SiteSyncs(Syncs):
     """Every method is collective in the site. `steps` are the run's: a slow site leaves some out."""
 
-    def __init__(self, plan: SyncPlan, settings: Settings, layout: Layout, shared: SharedWeights) -> None:
-        assert settings.sync_delay is not None
-        super().__init__(plan, settings.sync_delay, layout, shared)
+    def __init__(self, plan: SyncPlan, parts: Parts, shared: SharedWeights) -> None:
+        super().__init__(plan, parts, shared)
+        settings, layout = parts.settings, parts.layout
         self._settings = settings
         self._member: Member | None = None
         """On rank 0."""
@@ -183,10 +184,10 @@ class SiteSyncs(Syncs):
         (part, turn), index = self._payloads.part(slot), self._payloads.part_index(slot)
         norm, limit, fingerprint = torch.stack(self._measure(index, part)).tolist()
         self.limits.sync_ended(index, limit)  # For as long as it is not known whether the offer counts.
-        packed = envelopes(part, turn, self._layout)
+        packed = packings(part, turn, self._layout)
         encoded = {
-            bits: codec.encode(envelope.pack(self._shared.delta).view(-1, codec.BLOCK), bits)
-            for bits, envelope in packed.items()
+            bits: levels.encode(packing.pack(self._shared.delta).view(-1, levels.BLOCK), bits)
+            for bits, packing in packed.items()
         }
         payload = carrier.collect(carrier.sync_runs(encoded, packed), self._payloads.size(slot), self._layout)
         self._offers_made += 1
@@ -205,17 +206,17 @@ class SiteSyncs(Syncs):
         self._versions[index] = entry.head.entries
         stats.sites, stats.rejected_syncs = len(verdict.accepted), stats.rejected_syncs + bool(verdict.outliers)
         if verdict.accepted:
-            packed, arrived = envelopes(part, turn, layout), []
-            shapes = {bits: (e.share.length // codec.BLOCK, codec.block_bytes(bits)) for bits, e in packed.items()}
+            packed, arrived = packings(part, turn, layout), []
+            shapes = {bits: (e.share.length // levels.BLOCK, levels.block_bytes(bits)) for bits, e in packed.items()}
             encoded = {
                 bits: torch.empty(shape, dtype=torch.uint8, device=layout.device) for bits, shape in shapes.items()
             }
             carrier.deal(entry.payload, carrier.sync_runs(encoded, packed), layout)
-            for bits, envelope in packed.items():
-                mean = codec.decode(encoded[bits], bits, layout.dtype).view(-1)
+            for bits, packing in packed.items():
+                mean = levels.decode(encoded[bits], bits, layout.dtype).view(-1)
                 is_in = name in verdict.accepted
-                sent = codec.decode(own[bits], bits, layout.dtype).view(-1) if is_in else torch.zeros_like(mean)
-                arrived += envelope.unpack(mean, sent)
+                sent = levels.decode(own[bits], bits, layout.dtype).view(-1) if is_in else torch.zeros_like(mean)
+                arrived += packing.unpack(mean, sent)
             self._shared.step(part, arrived, plain=verdict.slot.is_last)
         if name in verdict.accepted:
             self._tokens[index] -= tokens

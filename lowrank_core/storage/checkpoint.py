@@ -54,12 +54,13 @@ def load_checkpoint(folder: str | os.PathLike[str], optimizer: LowRankOptimizer,
 def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) -> dict[str, Any]:
     """Collective."""
     engine = optimizer.binding.engine
+    optimizer.follow_state()
     with on_every_rank():
         _warn_if_unloadable(extra)
     engine.layout.fetch_weights()
     engine.masters.drop_stale_remainders()
     shards = engine.layout.shards if frozen else engine.shards
-    weights = {shard.name: part(shard.weight_span, engine.exported(shard)) for shard in shards}
+    weights = {shard.name: part(shard.weight_span, engine.strategy.exported(shard)) for shard in shards}
     return {
         "format_version": pieces.FORMAT_VERSION,
         "rank": world_rank(),
@@ -69,7 +70,7 @@ def rank_record(optimizer: LowRankOptimizer, extra: Any, frozen: bool = True) ->
         "shapes": {shard.name: list(shard.info.shape) for shard in shards},
         "buffers": engine.layout.buffers(),
         "groups": [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
-        "piece": pieces.save_piece(engine, remainders=False),
+        "piece": pieces.save_piece(optimizer.binding),
         "extra": extra,
     }
 
@@ -122,7 +123,7 @@ def _restore_from(
         if optimizer_too:
             optimizer.check_groups(records[0]["groups"])
     if optimizer_too:
-        pieces.load_pieces(optimizer.binding, [record["piece"] for record in records])
+        optimizer.load_unpacked([record["piece"] for record in records])
         optimizer.load_groups(records[0]["groups"])
     else:
         pieces.abandon_any_step(optimizer.binding)
@@ -143,9 +144,9 @@ def write_weights(engine: Engine, master_of: Callable[[Shard], Tensor | None], b
     engine.layout.reshard()
     engine.layout.fetch_weights()
     for shard in engine.layout.shards:
-        if not engine.holds_own(shard) and (master := master_of(shard)) is not None:
+        if not engine.strategy.holds_own(shard) and (master := master_of(shard)) is not None:
             engine.masters.write(shard, master)
     for name, buffer in engine.layout.buffers().items():
         buffer.copy_(buffers.get(name, buffer))
     engine.layout.weights_changed(True)
-    engine.weights_were_restored()
+    engine.strategy.weights_were_restored()

@@ -16,7 +16,7 @@ from lowrank_core.layout.shard import Layout
 
 from .facts import saved_step
 from .files import UnusableSave, read_file
-from .folders import SUFFIX, Label
+from .folders import SUFFIX, Label, place_of
 
 Choice = TypeVar("Choice")
 Result = TypeVar("Result")
@@ -70,14 +70,15 @@ def load_newest(folders: Iterable[Path], load: Callable[[Path], Result]) -> tupl
 
 
 def saves_in(root: Path) -> list[Path]:
-    """Collective. The folders in `root` that hold a save on any node, those with the most steps first."""
-    steps = {folder.name: _step_of(folder) for folder in root.glob("*") if folder.is_dir()}
-    known = {(step, name) for theirs in gather_json(steps) for name, step in theirs.items() if step is not None}
-    return list(dict.fromkeys(root / name for _, name in sorted(known, reverse=True)))
+    """Collective. Return the folders in `root` that hold a save on any node, the one that was saved last first."""
+    ages = {folder.name: _age_of(folder) for folder in root.glob("*") if folder.is_dir()}
+    known = {(*age, name) for theirs in gather_json(ages) for name, age in theirs.items() if age is not None}
+    return list(dict.fromkeys(root / name for *_, name in sorted(known, reverse=True)))
 
 
-def _step_of(folder: Path) -> int | None:
+def _age_of(folder: Path) -> tuple[int, int] | None:
+    """Return the save's place among those beside it, and its step."""
     for path in sorted(folder.glob(f"*{SUFFIX}")):
         with suppress(LowRankError, KeyError):
-            return saved_step(json.loads(read_file(path)["lowrank"]["piece"]["facts"]))
+            return place_of(path), saved_step(json.loads(read_file(path)["lowrank"]["piece"]["facts"]))
     return None

@@ -1,23 +1,27 @@
 """What a checkpoint holds besides tensors. Every stored key is written out here, so that no renaming can change it."""
 
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from lowrank_core.binding import Binding, Places
+from lowrank_core.binding import Binding, Place, Places
+from lowrank_core.comm.collectives import world_rank
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
+from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.budget import make_plan
-from lowrank_core.planning.parcels import natural_order
+from lowrank_core.planning.chunks import natural_order
 from lowrank_core.planning.schedule import Clock
-from lowrank_core.planning.selection import Parameter
+from lowrank_core.planning.selection import Parameter, select_rules
 from lowrank_core.stats import Stats
 
 Facts = dict[str, Any]
 
 
 def describe(engine: Engine) -> Facts:
-    clocks = zip(engine.matrices, engine.schedule.clocks)
     return {
+        "rank": world_rank(),
         "node": engine.layout.topology.node,
         "nodes": engine.layout.topology.nodes,
         "seed": engine.settings.seed,
@@ -27,31 +31,33 @@ def describe(engine: Engine) -> Facts:
         "structure": _structure(engine),
         "ranks_from": _what_decides_ranks(engine),
         "missed": {name: role.missed for name, role in engine.roles.items() if role.missed},
+        "updates": {shard.name: int(count) for shard, count in engine.parts.counts.views.items()},
         "untrained": [shard.name for shard in engine.layout.shards if shard.name not in engine.roles],
-        "muon": sorted(engine.plan.muon),
-        "clocks": {shard.name: _stored_clock(clock) for batch, clock in clocks for shard in batch.shards},
-        "recent_passes": list(engine.habits.recent_passes),
-        "holding_steps": engine.habits.holding_steps,
+        "rules": engine.plan.rules,
+        "clocks": {name: stored_clock(clock) for name, clock in engine.strategy.clocks().items()},
+        "recent_passes": list(engine.forecast.recent_passes),
+        "changing_buffers": engine.parts.buffers.changing,
     }
 
 
 def restore_facts(engine: Engine, facts: Facts) -> None:
     expected_clip, expected_loss_scale = facts["expected"]
-    engine.resume(_read_stats(facts["stats"]), expected_clip, expected_loss_scale, facts.get("peak_norm", 0.0))
-    clocks = [[_read_clock(facts["clocks"][shard.name]) for shard in batch.shards] for batch in engine.matrices]
-    engine.schedule.resume(clocks)
-    # These decide in which order micro-batches are added. A checkpoint need not have them.
-    engine.habits.resume(facts.get("recent_passes", []), facts.get("holding_steps", 0))
+    engine.resume(_read_stats(facts["stats"]), expected_clip, expected_loss_scale, facts["peak_norm"])
+    engine.strategy.resume_clocks({name: read_clock(clock) for name, clock in facts["clocks"].items()})
+    for shard, count in engine.parts.counts.views.items():
+        count.fill_(facts["updates"][shard.name])
+    engine.forecast.resume(facts["recent_passes"])  # It decides in which order micro-batches are added.
+    engine.parts.buffers.add_changing(facts["changing_buffers"])
 
 
 def saved_step(facts: Facts) -> int:
-    """The same on every node. With local steps, each skips by itself."""
+    """Return a count of steps that is the same on every node. With local steps, each skips by itself."""
     return facts["local"]["steps"] if "local" in facts else facts["stats"]["steps"]
 
 
 def saved_places(binding: Binding, facts: Facts) -> Places:
-    """What the run was training when it was saved. That may differ from what it began with, and what is frozen now."""
-    engine, saved, held = binding.engine, facts["structure"], binding.held
+    """Return what the run was training when it was saved. That may differ from what is frozen now."""
+    engine, saved, held = binding.engine, facts["structure"], set(binding.held)
     is_local = engine.settings.local_steps is not None
     if is_local != ("local" in facts):
         raise LowRankError(
@@ -59,7 +65,7 @@ def saved_places(binding: Binding, facts: Facts) -> Places:
             f"state. {'Remove' if is_local else 'Set'} 'local_steps', or load the weights only."
         )
     shards = {shard.name: shard for shard in engine.layout.shards if shard.param in held}
-    for name in sorted(saved.keys() | engine.roles.keys() - set(facts.get("untrained", []))):
+    for name in sorted(saved.keys() | engine.roles.keys() - set(facts["untrained"])):
         then = saved[name][1:] if name in saved else "not trained"
         now = list(shards[name].info.shape) if name in shards else "not trained"
         if then != now:
@@ -68,42 +74,56 @@ def saved_places(binding: Binding, facts: Facts) -> Places:
                 "or load the weights only."
             )
     ranks = {name: rank for name, (rank, *_) in saved.items()}
-    if not is_local and facts.get("ranks_from") != _what_decides_ranks(engine):
-        _check_ranks(engine, sorted((shards[name].info for name in saved), key=natural_order), ranks)
-    return {shards[name].param: (rank, facts.get("missed", {}).get(name, 0)) for name, rank in ranks.items()}
+    if not is_local and facts["ranks_from"] != _what_decides_ranks(engine):
+        _check_ranks(engine, sorted((shards[name].info for name in saved), key=natural_order), ranks, facts)
+    kept_rules = _rules_to_keep(binding, [shards[name] for name in saved], facts)
+    return {shards[n].param: Place(rank, facts["missed"].get(n, 0), kept_rules.get(n)) for n, rank in ranks.items()}
 
 
-def check_rules(engine: Engine, facts: Facts) -> None:
-    if differing := engine.plan.muon ^ set(facts.get("muon", [])):
-        rules = ("Adam", "Muon") if min(differing) in engine.plan.muon else ("Muon", "Adam")
-        raise LowRankError(
-            f"{min(differing)} has {rules[0]} in the checkpoint and {rules[1]} now. Use the 'rule' that the run began "
-            "with, or load the weights only."
-        )
+def _rules_to_keep(binding: Binding, shards: Sequence[Shard], facts: Facts) -> dict[str, str]:
+    """Return the saved rules that the settings no longer give. A run may have such rules only from its own past."""
+    if any(role.optimizer for role in binding.engine.roles.values()):
+        return {}
+    groups = {param: group for group in binding.groups() for param in group["params"]}
+    infos = [
+        replace(s.info, rule=groups[s.param].get("rule"), use_muon=groups[s.param].get("use_muon")) for s in shards
+    ]
+    now, saved = select_rules(infos, binding.engine.settings), facts["rules"]
+    differing = {name: saved[name] for name, rule in now.items() if saved[name] != rule}
+    by_shape = select_rules([replace(info, is_hidden=True) for info in infos], binding.engine.settings)
+    for name, rule in differing.items():
+        if rule != by_shape[name]:
+            raise LowRankError(
+                f"{name} has {rule.title()} in the checkpoint and {now[name].title()} now. Use the 'rule' that the run "
+                "began with, or load the weights only."
+            )
+    return differing
 
 
-def _check_ranks(engine: Engine, trained: Sequence[Parameter], saved: dict[str, int]) -> None:
-    """The settings must give the saved ranks, now or as version 1 read them."""
-    arguments = trained, engine.settings, engine.layout.gradient_dtype.itemsize
-    compressed, now = {name: rank for name, rank in saved.items() if rank}, make_plan(*arguments).ranks
-    if compressed == now or compressed == make_plan(*arguments, as_version_1=True).ranks:
+def _check_ranks(engine: Engine, trained: Sequence[Parameter], saved: dict[str, int], facts: Facts) -> None:
+    now = make_plan(trained, engine.settings, engine.layout.gradient_dtype.itemsize).ranks
+    name = min((name for name in saved if saved[name] != now.get(name, 0)), default=None)
+    if name is None:
         return
-    name = min(name for name in saved if saved[name] != now.get(name, 0))
-    raise LowRankError(
-        f"{name} has rank {saved[name] or 'dense'} in the checkpoint and {now.get(name, 'dense')} now. Ranks are fixed "
-        "for a run: use the settings that it began with, or load the weights only."
-    )
+    difference = f"{name} has rank {saved[name] or 'dense'} in the checkpoint and {now.get(name, 'dense')} now."
+    if facts["ranks_from"] is not None:
+        raise LowRankError(
+            f"{difference} Ranks are fixed for a run: use the settings that it began with, or load the weights only."
+        )
+    if world_rank() == 0:  # It does not say which settings it was made with.
+        warnings.warn(f"{difference} The run goes on with the checkpoint's ranks.", stacklevel=1)
 
 
 def _what_decides_ranks(engine: Engine) -> Facts:
     settings = engine.settings
     return {
-        "compression": settings.compression and settings.compression / engine.layout.gradient_dtype.itemsize,
+        "bits": engine.plan.budget,
         "ranks": [settings.rank, settings.embedding_rank],
         "refresh": [settings.refresh_every, settings.embedding_refresh_every],
         "patterns": [list(settings.compress), list(settings.dense)],
         "wire_bits": settings.wire_bits,
         "preset": settings.preset,
+        "codec": settings.codec,
     }
 
 
@@ -133,7 +153,7 @@ def _read_stats(stored: Facts) -> Stats:
         skipped_steps=stored["skipped_steps"],
         refreshes=stored["refreshes"],
         repairs=stored["repairs"],
-        rejected_syncs=stored.get("rejected_syncs", 0),
+        rejected_syncs=stored["rejected_syncs"],
         bytes_by_kind=stored["bytes_by_kind"],
         dense_bytes=stored["dense_bytes"],
         grad_norm=stored["grad_norm"],
@@ -141,7 +161,7 @@ def _read_stats(stored: Facts) -> Stats:
     )
 
 
-def _stored_clock(clock: Clock) -> Facts:
+def stored_clock(clock: Clock) -> Facts:
     return {
         "credit": clock.credit,
         "side": clock.side,
@@ -151,7 +171,7 @@ def _stored_clock(clock: Clock) -> Facts:
     }
 
 
-def _read_clock(stored: Facts) -> Clock:
+def read_clock(stored: Facts) -> Clock:
     return Clock(
         credit=stored["credit"],
         side=stored["side"],

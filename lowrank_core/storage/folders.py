@@ -63,6 +63,20 @@ def highest_save_id(folder: Path) -> int:
     return max(gather_json(max([0, *of_files, *drafts_in(folder).values()])))
 
 
+def next_place_among(root: Path) -> int:
+    """Collective. Return a number above that of every save in a folder of `root`, whatever the clocks say."""
+    first_files = [path for folder in sorted(root.glob("*/")) for path in _final_files(folder)[:1]]
+    return 1 + max(gather_json(max([0, *share_out(first_files, place_of)[world_rank()]])))
+
+
+def place_of(path: Path) -> int:
+    """Return the place of a file's save in the order of those beside it. One that does not say comes first."""
+    try:
+        return read_file(path)["lowrank"].get("place", 0)
+    except (LowRankError, KeyError):
+        return 0
+
+
 def find_newest_save(folder: Path) -> list[list[Label]]:
     """Collective. For each rank, the files of the newest save that it sees. Their checksums are right."""
     finals = _labels(_final_files(folder))

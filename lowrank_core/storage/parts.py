@@ -12,6 +12,12 @@ from .files import UnusableSave
 
 Piece = dict[str, Any]
 """What one rank saves of an optimizer."""
+Tensors = dict[str, dict[str, Any]]
+"""A piece's parts, by the parameter's name and the field."""
+
+
+def parts_in(pieces: Sequence[Piece], name: str, field: str) -> list[dict[str, Any]]:
+    return [piece["tensors"][name][field] for piece in pieces if field in piece["tensors"].get(name, ())]
 
 
 def part(span: Span, values: Tensor) -> dict[str, Any]:
@@ -27,7 +33,7 @@ def covers(parts: Sequence[dict[str, Any]], span: Span) -> bool:
 
 
 def assemble(parts: Sequence[dict[str, Any]], span: Span, like: Tensor) -> Tensor:
-    """The elements `span`, each from the first part that has it."""
+    """Return the elements `span`, each from the first part that has it, or else zero."""
     values, reached = like.new_zeros(span.length), span.start
     for saved in sorted(parts, key=lambda saved: saved["start"]):
         held = Span(saved["start"], saved["start"] + len(saved["values"]))

@@ -10,25 +10,25 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 
 from lowrank_core.binding import Binding
 from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
-from lowrank_core.engine.engine import Engine
-from lowrank_core.engine.handover import REMAINDER, RESIDUAL, fields_of
+from lowrank_core.engine.engine import REMAINDER, Engine
+from lowrank_core.engine.strategy import RESIDUAL
 from lowrank_core.errors import LowRankError
-from lowrank_core.layout.shard import Shard
-from lowrank_core.local.engine import LocalEngine
+from lowrank_core.spans import Span
+from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
-from .facts import Facts, check_rules, describe, restore_facts, saved_places, saved_step
+from . import migrations
+from .facts import Facts, describe, restore_facts, saved_places, saved_step
 from .local_pieces import fill_local, save_local
-from .parts import Piece, assemble, covers, part, require_cover
+from .other_state import load_other_state, save_other_state
+from .parts import Piece, assemble, covers, part, parts_in, require_cover
 
 FORMAT_VERSION = 3
-"""Versions 1 and 2 have the same tensors, and other facts. docs/formats.md lists them."""
 SAME_CHECKPOINT = "Copy one checkpoint to every node."
 
 
@@ -37,19 +37,29 @@ def piece_key(rank: int) -> str:
     return f"rank{rank}of{world_size()}"
 
 
-def save_piece(engine: Engine, remainders: bool = True) -> Piece:
-    facts = describe(engine)
-    if isinstance(engine, LocalEngine):
-        facts["local"], tensors = save_local(engine)
-    else:
-        tensors = {
-            shard.name: {field: part(*share) for field, share in fields.items() if remainders or field != REMAINDER}
-            for shard, fields in fields_of(engine).items()
-        }
+def save_piece(binding: Binding, is_for_a_state_dict: bool = False) -> Piece:
+    """It does not communicate. A folder has the full-precision weights, and a state dict needs their remainders.
+
+    Under DDP, the state dict of a node's first rank has the node's whole state, but for what a run can do without.
+    """
+    engine = binding.engine
+    facts, topology, is_local = describe(engine), engine.layout.topology, isinstance(engine.strategy, LocalSteps)
+    facts["has_whole_state"] = is_for_a_state_dict and engine.mirror is not None and topology.local_rank == 0
+    facts["frozen"], tensors = save_other_state(binding)
+    if isinstance(engine.strategy, LocalSteps):
+        engine.strategy.follow_loads()
+    left_out = () if is_for_a_state_dict or is_local else (REMAINDER,)
+    for shard, fields in engine.fields().items():
+        tensors[shard.name] = {field: part(*share) for field, share in fields.items() if field not in left_out}
+    if facts["has_whole_state"] and engine.mirror is not None:
+        for (shard, field), values in engine.mirror.whole_fields().items():
+            tensors[shard.name][field] = part(Span(0, 0), values)
+    if isinstance(engine.strategy, LocalSteps):
+        save_local(engine.strategy, facts, tensors)
     return {"format_version": FORMAT_VERSION, "facts": json.dumps(facts), "tensors": tensors}
 
 
-def check_version(saved: dict[str, Any]) -> None:
+def check_version(saved: Piece) -> None:
     if saved["format_version"] > FORMAT_VERSION:
         raise LowRankError(
             f"The checkpoint has format version {saved['format_version']}, and this release reads up to "
@@ -71,6 +81,7 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
             raise LowRankError(f"Rank {world_rank()} was given no state of lowrank's. {SAME_CHECKPOINT}")
         for piece in pieces:
             check_version(piece)
+        pieces = list(map(migrations.upgrade, pieces))
         facts = [json.loads(piece["facts"]) for piece in pieces]
         if len(set(map(saved_step, facts))) > 1:
             raise LowRankError("The state is of ranks at different steps. Load what all ranks saved at one step.")
@@ -80,48 +91,47 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
     if differs:
         abandon_any_step(binding)
     with binding.trying(places) if differs else nullcontext():
-        if isinstance(binding.engine, LocalEngine):
+        if isinstance(binding.engine.strategy, LocalSteps):
             fill_local(binding.engine, pieces, facts, partial(abandon_any_step, binding))
         else:
             _fill(binding, pieces, facts)
+    load_other_state(binding, pieces, facts)
+    binding.engine.state_changed()
 
 
 def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:
-    def parts(shard: Shard, field: str, among: Sequence[Piece] = pieces) -> list[dict[str, Any]]:
-        return [piece["tensors"][shard.name][field] for piece in among if field in piece["tensors"][shard.name]]
-
     engine = binding.engine
-    shares = [(shard, field, *share) for shard, fields in fields_of(engine).items() for field, share in fields.items()]
+    shares = [(shard, field, *share) for shard, fields in engine.fields().items() for field, share in fields.items()]
     residuals = engine.residuals()
     with on_every_rank():
-        check_rules(engine, facts[0])
         for shard, field, span, _ in shares:
             if field not in (RESIDUAL, REMAINDER):
-                require_cover(parts(shard, field), span, f"the {field} of {shard.name}")
+                require_cover(parts_in(pieces, shard.name, field), span, f"the {field} of {shard.name}")
         by_node: dict[int, list[Piece]] = {}
         for piece, fact in zip(pieces, facts):
             by_node.setdefault(fact["node"], []).append(piece)
         readable = [
             node
             for node, its_pieces in by_node.items()
-            if all(covers(parts(shard, RESIDUAL, its_pieces), shard.gradient_span) for shard in residuals)
+            if all(covers(parts_in(its_pieces, shard.name, RESIDUAL), shard.gradient_span) for shard in residuals)
         ]
     abandon_any_step(binding)
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
 
     for shard, field, span, values in shares:
         if field != RESIDUAL:
-            values.copy_(assemble(parts(shard, field), span, values))
+            values.copy_(assemble(parts_in(pieces, shard.name, field), span, values))
     for shard, residual in residuals.items():
         total = torch.zeros_like(residual)  # A piece may hold `residual` itself.
         for node in mine:
-            total.add_(assemble(parts(shard, RESIDUAL, by_node[node]), shard.gradient_span, residual), alpha=weight)
+            saved = parts_in(by_node.get(node, []), shard.name, RESIDUAL)
+            total.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
         residual.copy_(total)
     restore_facts(engine, facts[0])
 
 
 def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> tuple[list[int], float]:
-    """The old nodes whose residuals this node takes over, and the weight that keeps the mean over nodes as it was.
+    """Return the old nodes whose residuals this node takes over, and the weight that keeps their mean as it was.
 
     Each goes to one node that can read it, so nothing dense has to be sent.
     """
@@ -136,8 +146,10 @@ def _inherit_residuals(engine: Engine, readable: list[int], old_nodes: int) -> t
             takers[old] = old if old in able else min(able, key=load.__getitem__)
     if len(takers) < old_nodes and world_rank() == 0:
         warnings.warn(
-            f"The residuals of nodes {sorted(set(range(old_nodes)) - takers.keys())} are not in the checkpoint. "
-            "Training goes on without them; a few steps' worth of their gradients is lost.",
+            f"The residuals of nodes {sorted(set(range(old_nodes)) - takers.keys())} are not in the checkpoint, or "
+            "not whole. Training goes on without what is missing; a few steps' worth of those gradients is lost.",
             stacklevel=1,
         )
-    return [old for old, taker in takers.items() if taker == topology.node], topology.nodes / max(1, len(takers))
+    if not takers:  # As when rank 0 has saved alone. Each rank keeps what there is of its own.
+        return [topology.node], 1.0
+    return [old for old, taker in takers.items() if taker == topology.node], topology.nodes / len(takers)

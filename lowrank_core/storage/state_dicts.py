@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from lowrank_core._torch import is_in_fsdp1
-from lowrank_core.binding import Groups
+from lowrank_core.binding import Binding, Groups
 from lowrank_core.comm.agreement import gather_json_in
 from lowrank_core.comm.collectives import all_to_all, world_rank
-from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
 
 from .parts import Piece
 from .pieces import piece_key, save_piece
+from .script_state import KEY
 
-KEY, INDEX = "lowrank", "index"
+INDEX, STAMP = "index", "step"
 NONE_YET = "none"
 """Stands for the pieces of an optimizer that has no model yet, so that a distributed checkpoint is asked for them."""
 NOT_LOWRANKS = "The checkpoint has another optimizer's state or none, and moments cannot carry over to lowrank."
@@ -33,71 +33,59 @@ ONLY_RANK_0 = (
 )
 
 Pieces = Mapping[str, Any]
-"""By `piece_key`. Version 1 did not pack them."""
+"""The keys are those of `piece_key`."""
 
 
-class _OnlyAName(dict[str, Tensor]):
-    """Empty to a logger that asks before it reads AdamW's moments."""
-
-    def __len__(self) -> int:
-        return 0
-
-
-class NoState(defaultdict[Any, Any]):
-    """An optimizer's `state` that has no keys, and yet does not look unused.
-
-    Distributed checkpoints take a step with an optimizer that does, and restore only the names that they find here.
-    """
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __missing__(self, param: Any) -> dict[str, Tensor]:
-        return _OnlyAName({KEY: torch.empty(0)})
-
-
-class _NoNamedState(NoState):
-    """torchtitan from 0.3 names its parameters, and asks about each before it does the same."""
-
-    def __contains__(self, param: object) -> bool:
-        return True
-
-    def get(self, param: Any, default: Any = None) -> Any:
-        return {KEY: torch.empty(0)}
-
-
-def no_state(groups: Groups) -> NoState:
-    return _NoNamedState() if "param_names" in groups[0] else NoState()
+def home_of(groups: Groups) -> Any:
+    """Return the parameter in whose state the pieces lie: the smallest trainable one."""
+    trainable = (param for group in groups for param in group["params"] if param.requires_grad)
+    return min(trainable, key=Tensor.numel, default=None)
 
 
 def build(groups: Groups, saved: Pieces) -> dict[str, Any]:
-    """The smallest trainable parameter holds the pieces, beside a fresh state of AdamW's, so that AdamW can load it."""
+    """The pieces lie beside a fresh state of AdamW's, so that AdamW can load it."""
+    places, home = iter(range(sum(len(group["params"]) for group in groups))), home_of(groups)
+    state_dict: dict[str, Any] = {
+        "state": {},
+        "param_groups": [g | {"params": [next(places) for _ in g["params"]]} for g in groups],
+    }
+    if saved and (holder := add_pieces(state_dict, groups, saved, home)) is not state_dict["param_groups"][0]:
+        holder |= {"exp_avg": torch.zeros_like(home), "exp_avg_sq": torch.zeros_like(home), "step": torch.tensor(0.0)}
+    return state_dict
+
+
+def add_pieces(state_dict: dict[str, Any], groups: Groups, saved: Pieces, home: Any) -> dict[str, Any]:
+    """Put the pieces into an optimizer's state dict, and return the entry that holds them."""
     params = [param for group in groups for param in group["params"]]
-    places = iter(range(len(params)))
-    numbered = [group | {"params": [next(places) for _ in group["params"]]} for group in groups]
-    trainable = [index for index, param in enumerate(params) if param.requires_grad]
-    if not saved:
-        return {"state": {}, "param_groups": numbered}
-    if not trainable or any(map(is_in_fsdp1, params)):  # FSDP1 refuses state that is not shaped like its parameter.
-        numbered[0][KEY] = dict(saved)
-        return {"state": {}, "param_groups": numbered}
-    state: dict[int, dict[str, Any]] = {index: {} for index in trainable}
-    home = min(trainable, key=lambda index: params[index].numel())
-    state[home] = {name: torch.zeros_like(params[home]) for name in ("exp_avg", "exp_avg_sq")}
-    state[home] |= {"step": torch.tensor(0.0), KEY: dict(saved)}
-    return {"state": state, "param_groups": numbered}
+    holder = state_dict["param_groups"][0]
+    if home is not None and not any(map(is_in_fsdp1, params)):  # FSDP1 refuses state of another shape.
+        states = state_dict["state"]
+        states |= {index: dict(states.get(index, {})) for index, param in enumerate(params) if param.requires_grad}
+        holder = states[next(index for index, param in enumerate(params) if param is home)]
+    step = torch.tensor([float(holder.get("step", 0))])
+    holder[KEY] = {key: {**piece, STAMP: step} if key != NONE_YET and step else piece for key, piece in saved.items()}
+    return holder
 
 
 def find_pieces(state_dict: Mapping[str, Any]) -> Pieces:
-    """An AdamW that has loaded ours carries the pieces along. Once it has stepped, they are out of date."""
-    current = [holder.get(KEY) for holder in _holders(state_dict) if not holder.get("step")]
-    return next((saved for saved in current if saved and NONE_YET not in saved), {})
+    """A stock optimizer that has loaded pieces carries them along. Once it has stepped, they are out of date."""
+    for holder in _holders(state_dict):
+        saved, step = holder.get(KEY), float(holder.get("step") or 0)
+        if not isinstance(saved, Mapping) or not saved or NONE_YET in saved:
+            continue
+        if not step or any(STAMP in piece and float(piece[STAMP][:]) == step for piece in saved.values()):
+            return saved
+    return {}
 
 
 def is_another_optimizers(state_dict: Mapping[str, Any]) -> bool:
     """For a state dict with no pieces: False if it is of an optimizer that had not begun."""
-    has_not_begun = any(NONE_YET in holder.get(KEY, ()) for holder in _holders(state_dict))
-    return bool(state_dict.get("state")) and not has_not_begun
+    return bool(state_dict.get("state")) and not has_pieces_elsewhere(state_dict)
+
+
+def has_pieces_elsewhere(state_dict: Mapping[str, Any]) -> bool:
+    """Return whether it is of an optimizer of lowrank's that had not begun, or whose pieces another one has saved."""
+    return any(isinstance(holder.get(KEY), Mapping) and NONE_YET in holder[KEY] for holder in _holders(state_dict))
 
 
 def _holders(state_dict: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -128,16 +116,17 @@ def warn_of_fresh_state(cause: str) -> None:
         warnings.warn(f"{cause} Training goes on from the checkpoint's weights, with a fresh optimizer.", stacklevel=1)
 
 
-def own_piece(engine: Engine) -> Pieces:
-    return {piece_key(world_rank()): _pack(save_piece(engine))}
+def own_piece(binding: Binding) -> Pieces:
+    return {piece_key(world_rank()): _pack(save_piece(binding, is_for_a_state_dict=True))}
 
 
-def pieces_of_node(engine: Engine) -> Pieces:
+def pieces_of_node(binding: Binding) -> Pieces:
     """Collective in the node. Its first rank gets them all, in host memory, and the others get none."""
+    engine = binding.engine
     group, device = engine.layout.topology.fast, engine.layout.device
     if group is None:
         return {}
-    packed = _pack(save_piece(engine))
+    packed = _pack(save_piece(binding, is_for_a_state_dict=True))
     own_lengths = {key: len(tensor) for key, tensor in packed.items()}
     everyones = gather_json_in(engine.layout.topology.neighbours, [world_rank(), own_lengths])
     others, gathered = [0] * (group.size() - 1), {piece_key(rank): dict[str, Tensor]() for rank, _ in everyones}
@@ -150,11 +139,12 @@ def pieces_of_node(engine: Engine) -> Pieces:
 
 
 def is_only_rank_0(saved: Pieces, unpacked: list[Piece]) -> bool:
-    """Whether a script has saved on rank 0 alone, from nodes of several ranks."""
+    """Return whether a script has saved on rank 0 alone, where that rank has only a share of its node's state."""
     if len(saved) != 1:
         return False
     rank, ranks = map(int, next(iter(saved)).removeprefix("rank").split("of"))
-    return rank == 0 and ranks > json.loads(unpacked[0]["facts"])["nodes"]
+    facts = json.loads(unpacked[0]["facts"])
+    return rank == 0 and ranks > facts["nodes"] and not facts.get("has_whole_state")
 
 
 def _pack(piece: Piece) -> dict[str, Tensor]:

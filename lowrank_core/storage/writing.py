@@ -23,7 +23,7 @@ from lowrank_core.comm.collectives import world, world_size
 from lowrank_core.errors import LowRankError
 
 from .files import save_with_checksums, write_durably
-from .folders import drafts_in, highest_save_id
+from .folders import drafts_in, highest_save_id, next_place_among
 
 Files = dict[str, dict[str, Any]]
 """This rank's, by name."""
@@ -41,6 +41,10 @@ def write_save(folder: Path, files: Files, wait: bool = True, then: Callable[[],
     finish_saving()
     count = (highest_save_id(folder) >> RANDOM_BITS) + 1
     save_id = count << RANDOM_BITS | gather_json(secrets.randbits(RANDOM_BITS))[0]
+    place = next_place_among(folder.absolute().parent)
+    for content in files.values():
+        if "lowrank" in content:
+            content["lowrank"] |= {"save_id": save_id, "place": place}
     with on_every_rank():
         files = files if wait else _snapshot(files, {})
     save = Save(folder, files, save_id, then, in_background=not wait)
@@ -109,10 +113,7 @@ class Save:
     def _write(self, files: Files) -> None:
         try:
             for name, draft in self._drafts.items():
-                content = files.pop(name)
-                if "lowrank" in content:
-                    content["lowrank"]["save_id"] = self._save_id
-                write_durably(draft, partial(save_with_checksums, content))
+                write_durably(draft, partial(save_with_checksums, files.pop(name)))
         except Exception as error:
             _remove(self._drafts.values())
             self._written.set_exception(error)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lowrank_core.comm.agreement import all_ranks, gather_json
-from lowrank_core.comm.collectives import all_to_all, world_size
+from lowrank_core.comm.collectives import all_to_all, over_gloo, world_size
 from lowrank_core.comm.topology import Topology, from_node_size, machines
 from lowrank_tools import units
 from lowrank_tools.training import audit
@@ -78,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         ):
             if ranks > 1:
                 round_trip, rate = _measure(partial(send, topology, device), ranks)
+                if send is _send_in_node and not over_gloo(topology.fast, device):
+                    round_trip *= 2  # NCCL sends without asking first, so its hop is half of one.
                 links[name] = {"round_trip_seconds": round_trip, "bytes_a_second": rate * lanes}
                 say(f"{name}: {units.rate(rate * lanes)}, round trip {units.duration(round_trip)}")
         if args.json:
@@ -89,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(backend: str, node_size: int) -> Finding:
-    """Both runs accumulate, clip, and overlap several buckets and parcels with backward, as a large model does."""
+    """Both runs accumulate, clip, and overlap several buckets and chunks with backward, as a large model does."""
     settings = {"node_size": node_size, "max_grad_norm": 0.3}
     with audit.as_for_a_large_model():
         exact = audit.audit_against_reference(Setup(backend, settings, accumulation=2))

@@ -23,7 +23,7 @@ MUON_MAY_COST = 1.1
 AS_FAST = 1.02
 ROOM_FOR_MICRO_BATCHES = 0.8
 """They grow only while they leave this share of the memory in use, or less."""
-_FIXES_THE_BUDGET = ("compression", "rank", "embedding_rank", "wire_bits", "preset")
+_FIXES_THE_BUDGET = ("bits", "compression", "rank", "embedding_rank", "wire_bits", "preset")
 
 Settings = dict[str, Any]
 

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lowrank_core.comm.codec import ENCODING_BYTES
+from lowrank_core.codecs.levels import ENCODING_BYTES
 from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
 from lowrank_core.links.process_group import hops, sent_per_byte
 from lowrank_core.planning.budget import Plan, make_plan
-from lowrank_core.planning.parcels import cut, make_batches, parcel_count
+from lowrank_core.planning.chunks import chunk_count, cut, make_batches
 from lowrank_core.planning.schedule import PEAK
 from lowrank_core.planning.syncs import SyncPlan, plan_syncs
 from lowrank_core.settings import Settings, read_settings
@@ -278,7 +278,9 @@ class Workload:
         matrices = plan.matrices.values()
         compressed = sum(m.numel for m in matrices)
         numbers = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices)
-        numbers += 2 * (self.shape.numel - compressed) + sum(m.numel - 2 * m.rank**2 for m in matrices if m.muon_shape)
+        numbers += 2 * (self.shape.numel - compressed) + sum(
+            m.numel - 2 * m.rank**2 for m in matrices if m.rule == "muon"
+        )
         large = 4 * compressed * settings.residual + self._masters
         if settings.offload:
             return _State(4 * numbers, large, OFFLOAD_TRIPS * large)
@@ -307,12 +309,12 @@ class Workload:
         return max(0, in_passes - self.pass_seconds) + (0 if sharded_weights else once)
 
     def _hidden(self, plan: Plan, transfer: float) -> float:
-        """The seconds of the transfer that pass before the last backward pass is over. Parcels queue for the link."""
+        """The seconds of the transfer that pass before the last backward pass is over. Chunks queue for the link."""
         backward, free_at, hidden = BACKWARD * self.pass_seconds / self.accumulation, 0.0, 0.0
         batches = make_batches(self.shape.parameters, plan, {})
-        for parcel in cut(self.shape.parameters, batches, parcel_count(plan)):
-            size = sum(plan.matrices[matrix.name].average_bytes for i in parcel.batches for matrix in batches[i])
-            start = max(free_at, parcel.ready * backward)
+        for chunk in cut(self.shape.parameters, batches, chunk_count(plan)):
+            size = sum(plan.matrices[matrix.name].average_bytes for i in chunk.batches for matrix in batches[i])
+            start = max(free_at, chunk.ready * backward)
             free_at = min(backward, start + transfer * size / plan.average_bytes)
             hidden += free_at - start
         return hidden

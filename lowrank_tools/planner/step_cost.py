@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowrank_core.devices import ACCELERATOR
-from lowrank_core.engine.muon_rule import matrices_a_round
 from lowrank_core.method import muon
 from lowrank_core.planning.budget import Plan
-from lowrank_core.planning.parcels import make_batches
+from lowrank_core.planning.chunks import make_batches
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.planning.syncs import SyncPlan
+from lowrank_core.rules.lifted import matrices_a_round
 from lowrank_core.spans import ceil_div
 
 Batches = Sequence[Sequence[Parameter]]
@@ -98,11 +98,11 @@ def _orthogonalizing(batches: Batches, plan: Plan, node_size: int) -> StepCost:
     rounds = weights = operations = 0.0
     for members in batches:
         matrix = plan.matrices[members[0].name]
-        if matrix.muon_shape is not None:
+        if matrix.rule == "muon":
             share = len(members) * matrix.numel / node_size
             rounds += ceil_div(len(members), matrices_a_round(matrix.numel, node_size, ACCELERATOR.block_elements))
             weights += share
-            operations += share * _newton_schulz(matrix.muon_shape)
+            operations += share * _newton_schulz(members[0].muon_shape)
     return StepCost(
         kernels=MUON_KERNELS_A_ROUND * rounds,
         node_collectives=MUON_COLLECTIVES_A_ROUND * rounds * (node_size > 1),

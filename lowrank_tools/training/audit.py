@@ -15,15 +15,15 @@ from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.collectives import Group, world, world_size
 from lowrank_core.comm.replicas import checksum
 from lowrank_core.devices import matmul_precision
-from lowrank_core.engine.compressor import BASES, ENERGIES, Arrival, Task
 from lowrank_core.engine.engine import Engine
-from lowrank_core.engine.matrices import MatrixBatch
 from lowrank_core.method.equalize import equalizer
 from lowrank_core.method.projection import LEFT, as_factors
 from lowrank_core.method.reference import Reference
 from lowrank_core.patches import Patches
-from lowrank_core.planning import parcels
+from lowrank_core.planning import chunks
 from lowrank_core.planning.selection import clean_name
+from lowrank_core.strategies.every_step.compressor import BASES, ENERGIES, Arrival, Task
+from lowrank_core.strategies.every_step.matrices import MatrixBatch
 
 from .backends import Setup, prepare
 from .launch import rank_device
@@ -36,9 +36,9 @@ BF16_TOLERANCE = 4e-2
 
 
 def as_for_a_large_model() -> Patches:
-    """While it lasts, a small model gets several buckets and parcels, and so overlaps them with its backward pass."""
+    """While it lasts, a small model gets several buckets and chunks, and so overlaps them with its backward pass."""
     patches = Patches()
-    patches.replace(parcels, "PARCEL_BYTES", 50)
+    patches.replace(chunks, "CHUNK_BYTES", 50)
     patches.replace(buckets, "BUCKET_ELEMENTS", 2000)
     return patches
 
@@ -57,7 +57,7 @@ def whole_weights(engine: Engine) -> dict[str, Tensor]:
 
 def replicas_agree(engine: Engine) -> bool:
     """Collective. Whether every rank has the same bits as its counterparts on the other nodes."""
-    sums = [int(checksum(tensor)) for tensor in engine.shared_state()]
+    sums = [int(checksum(tensor)) for tensor in engine.strategy.replicated_state()]
     everyones = gather_json([engine.layout.topology.local_rank, sums])
     return len({(local_rank, *theirs) for local_rank, theirs in everyones}) == engine.layout.topology.node_size
 
@@ -76,7 +76,7 @@ class Follower:
         self.model, self._engine, settings = model.double(), optimizer.engine, optimizer.settings
         self._start = copy.deepcopy(model.state_dict())
         bases = {}
-        for matrices in self._engine.matrices:
+        for matrices in self._engine.strategy.matrices:
             for shard, *pair in zip(matrices.shards, *matrices.state.gather(*BASES).values()):
                 bases[shard.name] = [basis.to("cpu", torch.float64, copy=True) for basis in pair]
         scales = {name: plan.scale for name, plan in self._engine.plan.matrices.items()}
@@ -88,7 +88,7 @@ class Follower:
         self._sides = self._next_sides()
 
     def _next_sides(self) -> dict[str, int | None]:
-        sides = zip(self._engine.matrices, self._engine.schedule.sides(self._engine.stats.steps + 1))
+        sides = zip(self._engine.strategy.matrices, self._engine.strategy.schedule.sides(self._engine.stats.steps + 1))
         return {shard.name: side for matrices, side in sides for shard in matrices.shards}
 
     def follow(self, loss: Tensor, max_norm: float | None = None) -> float:
@@ -96,12 +96,12 @@ class Follower:
         weights = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
         self.model.zero_grad()
         loss.backward()
-        gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in weights.values()]
-        self._reference.step(
-            weights, dict(zip(weights, gradients)), self._sides, self._engine.stats.grad_norm, max_norm
-        )
+        gradients = {name: param.grad for name, param in weights.items() if param.grad is not None}
+        if not self._engine.layout.gradients.skips_unused:
+            gradients = {name: gradients.get(name, torch.zeros_like(param)) for name, param in weights.items()}
+        self._reference.step(weights, gradients, self._sides, self._engine.stats.grad_norm, max_norm)
         self._sides = self._next_sides()
-        return float(nn.utils.get_total_norm(gradients))
+        return float(nn.utils.get_total_norm(list(gradients.values())))
 
     def distance(self, weights: dict[str, Tensor]) -> float:
         """The largest difference from the reference of any weight tensor, relative to how far that has moved."""
@@ -116,14 +116,14 @@ class Follower:
 class Ledger:
     """For each matrix, adds up the gradients that went in and all that arrived. The rest must be in the residuals."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Any) -> None:
         self._engine = engine
         self.gradients: Mapping[str, Tensor] = {}
         """The exact mean over all ranks, for the coming step."""
         shapes = {name: (plan.rows, plan.columns) for name, plan in engine.plan.matrices.items()}
         self._went_in = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
         self._arrived = copy.deepcopy(self._went_in)
-        for matrices in engine.matrices:
+        for matrices in engine.strategy.matrices:
             engine.layout.patches.around(matrices.compressor, "commit")(partial(self._record, matrices))
 
     def imbalance(self) -> float:

@@ -1,6 +1,7 @@
 """Parameters that are frozen, unfrozen, added, replaced or reloaded during a run, and gradients from elsewhere."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def with_assigned_gradients(kind):
     torch.testing.assert_close(script.weights(), control.weights(), atol=1e-5, rtol=0)
     script.backward(4)
     params[0].grad = torch.ones_like(params[0])
-    with pytest.warns(UserWarning, match="adds the two"):
+    with pytest.warns(UserWarning, match="adds the two") if kind == "zero2" else nullcontext():
         script.step()
 
 
@@ -283,14 +284,9 @@ def test_rounding_remainders_go_when_other_weights_are_loaded(loaded):
     assert torch.equal(masters.read(shard), before * (loaded == "the same"))
 
 
-def test_what_cannot_be_done_to_gradients_is_refused_by_name():
+def test_clipping_a_gradient_that_is_not_finite_raises_torchs_own_error():
     optimizer = fsdp_lowrank.wrap(model := Probe())
-    model.blocks.zero_grad()
     (model(batch(0, 4)) * torch.inf).backward()
-    with pytest.raises(LowRankError, match="Clip by the norm instead"):
-        nn.utils.clip_grad_value_(model.parameters(), 1.0)
-    with pytest.raises(LowRankError, match="a part of the model"):
-        model.blocks.zero_grad()
     with pytest.raises(RuntimeError, match="non-finite, so it cannot be clipped"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
     optimizer.step()

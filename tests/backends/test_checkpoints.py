@@ -1,7 +1,6 @@
 """Resuming, resizing, and checkpoints that cannot be used."""
 
 import copy
-import functools
 import json
 import resource
 import shutil
@@ -20,8 +19,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_core.engine import adam_rule, rule
-from lowrank_core.planning.budget import make_plan
+from lowrank_core.rules import adam, cores
+from lowrank_core.storage import migrations
 from lowrank_core.storage.files import read_file
 from lowrank_core.storage.pieces import save_piece
 from lowrank_tools.training.probe import Probe
@@ -269,8 +268,8 @@ def tiny_run():
 def rule_of_the_first_release():
     """With the step sizes that it had, its stored losses show that the state still means what it meant."""
     with (
-        mock.patch.object(rule, "shortening", lambda rank, side: min(max(side / (2 * rank), 1), 4)),
-        mock.patch.object(adam_rule, "drift", lambda cores, exp_avg: None),
+        mock.patch.object(cores, "shortening", lambda rank, side: min(max(side / (2 * rank), 1), 4)),
+        mock.patch.object(adam, "drift", lambda cores, exp_avg: None),
     ):
         yield
 
@@ -280,8 +279,8 @@ def test_format_version_1_still_loads_whole():
     """The fixture is `tiny_run` after 5 steps, saved with the losses of its next 3. It is never made again."""
     optimizer, step = tiny_run()
     extra = fsdp_lowrank.load_checkpoint(FIXTURES / "version-1", optimizer)
-    saved = read_file(next((FIXTURES / "version-1").iterdir()))["lowrank"]["piece"]["tensors"]
-    loaded = save_piece(optimizer.engine)
+    saved = migrations.upgrade(read_file(next((FIXTURES / "version-1").iterdir()))["lowrank"]["piece"])["tensors"]
+    loaded = save_piece(optimizer.binding)
     torch.testing.assert_close(loaded["tensors"], saved, rtol=0, atol=0)
     assert [step() for _ in range(3)] == pytest.approx(extra["next_losses"], rel=1e-4)
 
@@ -291,7 +290,7 @@ def carry_on_from_the_first_release(route, folder):
     run = stored_runs.StoredRun(route, seed=1)
     run.load(folder)
     assert run.optimizer.stats.steps == stored_runs.SAVED_AT
-    tensors = copy.deepcopy(save_piece(run.optimizer.engine)["tensors"])
+    tensors = copy.deepcopy(save_piece(run.optimizer.binding)["tensors"])
     return tensors, run.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
 
 
@@ -305,6 +304,7 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
     if route != "deepspeed":  # The other three saved the same run.
         for rank, (tensors, _) in enumerate(results):
             (saved,) = read_file(tmp_path / f"state_dict/{rank}.pt")[1]["param_groups"][0]["lowrank"].values()
+            saved = migrations.upgrade(saved)
             if route == "distributed_checkpoint":  # FSDP cuts residuals at whole rows, and sums in another order.
                 for fields in (*tensors.values(), *saved["tensors"].values()):
                     fields.pop("residual", None)
@@ -314,7 +314,7 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
 def carry_on_with_local_steps(route, folder):
     run = stored_runs.StoredRun(route, 1, stored_runs.LOCAL_STEPS)
     run.load(folder)
-    assert len(run.optimizer.engine.syncs.in_flight) == 2
+    assert len(run.optimizer.engine.strategy.syncs.in_flight) == 2
     return run.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
 
 
@@ -331,7 +331,7 @@ def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
     def begin():
         return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088))
 
-    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, as_version_1=True)):
+    with mock.patch("lowrank_core.planning.budget.EMBEDDING_GROWTH", 1 / 8):
         older = begin()
     with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):
         fsdp_lowrank.save_checkpoint(tmp_path, older)
@@ -341,10 +341,10 @@ def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
     assert optimizer.engine.plan.ranks == {"weight": 1088 // 8}
 
 
-def small_run_with_a_pattern():
+def small_run_with_a_pattern(compress=("1.weight",)):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8))
-    optimizer = fsdp_lowrank.wrap(model, rank=32, wire_bits=16, compress=["1.weight"])
+    optimizer = fsdp_lowrank.wrap(model, rank=32, wire_bits=16, compress=compress)
 
     def step():
         model(torch.eye(32)).square().mean().backward()
@@ -355,8 +355,7 @@ def small_run_with_a_pattern():
 
 
 def test_a_pattern_spares_other_matrices_but_an_older_run_keeps_what_it_compressed(tmp_path):
-    with mock.patch("lowrank_core.binding.make_plan", functools.partial(make_plan, as_version_1=True)):
-        older, older_step = small_run_with_a_pattern()
+    older, older_step = small_run_with_a_pattern(["*.weight"])  # Version 1 compressed these under any pattern.
     older_step()
     with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):
         fsdp_lowrank.save_checkpoint(tmp_path, older)

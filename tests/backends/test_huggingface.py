@@ -41,7 +41,7 @@ def train_and_resume(name, folder):
             )
             trainer.train(resume)
             trainer.save_model(folder / "model")
-            assert bare(trainer).stats.steps == 6 and bare(trainer).engine.matrices
+            assert bare(trainer).stats.steps == 6 and bare(trainer).engine.strategy.matrices
             assert isinstance(trainer.model_wrapped, WRAPPERS[name])
             assert hasattr(trainer.model.lm_head.weight, "ds_tensor") == (name == "zero3")
             logs.append(
@@ -223,7 +223,7 @@ def fine_tune(name, kind, folder):
         trainer = make_trainer(build(kind), folder, data, **options)
         trainer.train()
     engine = bare(trainer).engine
-    compressed = {shard.info.name: shard.info for matrices in engine.matrices for shard in matrices.shards}
+    compressed = {shard.info.name: shard.info for matrices in engine.strategy.matrices for shard in matrices.shards}
     dense = [shard.info.name for shard in engine.shards if shard.info.name not in compressed]
     return [line["loss"] for line in trainer.state.log_history if "loss" in line], compressed, dense
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core.engine.compressor import BASES, ENERGIES
+from lowrank_core.strategies.every_step.compressor import BASES, ENERGIES
 from lowrank_tools.training.audit import (
     TOLERANCE,
     Follower,
@@ -29,7 +29,7 @@ def test_follows_the_reference(ranks, backend, world, node_size):
     assert ranks(world).run(distance_from_reference, setup)[0] < TOLERANCE
 
 
-def in_parcels(setup, recompute):
+def in_chunks(setup, recompute):
     model = Probe()
     model.recompute = recompute
     with as_for_a_large_model():
@@ -40,7 +40,7 @@ def in_parcels(setup, recompute):
 @pytest.mark.parametrize("recompute", [False, True], ids=["checkpointed", "reentrant"])
 def test_follows_with_accumulation_clipping_recomputation_and_overlap(ranks, backend, world, node_size, recompute):
     setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "offload": recompute}, accumulation=2)
-    assert ranks(world).run(in_parcels, setup, recompute)[0] < TOLERANCE
+    assert ranks(world).run(in_chunks, setup, recompute)[0] < TOLERANCE
 
 
 def balance(setup):
@@ -68,8 +68,8 @@ def distance_from_adamw(backend, node_size):
     trainee = probe(backend, node_size, model, rank=7, scale=1, equalize=False, compress=["weight"], eps=1e-8)
     engine = trainee.optimizer.engine
     assert len(engine.plan.matrices) == 2
-    engine.schedule.sides = lambda step: [None] * len(engine.matrices)
-    for matrices in engine.matrices:
+    engine.strategy.schedule.sides = lambda step: [None] * len(engine.strategy.matrices)
+    for matrices in engine.strategy.matrices:
         identities = torch.eye(7).expand(matrices.state.owners.mine.length, 7, 7)
         matrices.state.keep(dict.fromkeys(BASES, identities) | dict.fromkeys(ENERGIES, identities.sum(1)))
     for inputs in torch.randn(5, 12, 7):
@@ -97,7 +97,7 @@ def replica(backend, node_size, dtype):
         refresh_every=None,
     )
     train(trainee, range(18))
-    return trainee.optimizer.engine.shared_state(), trainee.optimizer.stats
+    return trainee.optimizer.engine.strategy.replicated_state(), trainee.optimizer.stats
 
 
 @cases("2", "3", "2x2")

@@ -19,7 +19,7 @@ from lowrank_core import LowRankError
 from lowrank_core.announce import SUPPORTED, check_release
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
 from tests.layouts import identical
-from tests.scripts import WORLDS, Script, mine, on
+from tests.scripts import WORLDS, Script, gathered, mine, on
 
 
 def second_phase(kind, optimizer, detaches):
@@ -82,7 +82,7 @@ def copied(kind):
     control.optimizer.load_state_dict(clone.state_dict())
     for each in (script, control):
         each.train([1])
-    return identical(script.weights(), control.weights()) and not list(script.optimizer.state)
+    return identical(script.weights(), control.weights())
 
 
 @on("plain", "ddp", "zero2")
@@ -111,7 +111,7 @@ def wrapped_in(way):
         model(mine(9)).backward()
         model.zero_grad()
         model(mine(step)).backward()
-        assert all(param.grad is None for param in module.parameters())
+        assert not torch.equal(*gathered(module.head.weight.grad))
         optimizer.step()
     control.train(range(3))
     torch.testing.assert_close(dict(module.named_parameters()), control.weights(), atol=1e-4, rtol=0)
@@ -144,15 +144,15 @@ def test_a_part_of_a_ddp_is_refused(ranks):
     ranks(2).run(inside_a_larger_ddp)
 
 
-def test_a_subclass_that_loses_its_step_gets_a_warning():
+def test_a_subclass_that_loses_its_step_is_refused():
     class Noisy(torch.optim.AdamW):
         def step(self):
             super().step()
 
-    with fsdp_lowrank.enable(), pytest.warns(UserWarning, match="replaces Noisy, whose own step"):
+    with fsdp_lowrank.enable(), pytest.raises(LowRankError, match="replace Noisy, whose own step"):
         optimizer = Noisy((model := Probe()).parameters())
         model(batch(0, 4))
-    assert optimizer.stats.steps == 0
+    assert type(optimizer) is Noisy
 
 
 def test_a_second_optimizer_that_is_refused_leaves_the_first_usable():

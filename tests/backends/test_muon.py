@@ -1,20 +1,22 @@
 """The rule "muon", on every back end."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
+import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, audit_error_feedback, distance_from_reference
 from lowrank_tools.training.backends import Setup
-from lowrank_tools.training.probe import Probe
+from lowrank_tools.training.probe import Probe, batch
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
 MUON = {"rule": "muon", "wire_bits": None, "refresh_every": None, "max_grad_norm": 0.3}
 
 
-def in_parcels(setup):
+def in_chunks(setup):
     with as_for_a_large_model():
         return distance_from_reference(setup)
 
@@ -23,7 +25,7 @@ def in_parcels(setup):
 def test_follows_the_reference(ranks, backend, world, node_size):
     settings = {"rule": "muon", "node_size": node_size, "max_grad_norm": 0.3, "offload": world == 3}
     settings["dense"] = ["blocks.0.up", "blocks.1.experts"] if world % 2 == 0 else []
-    assert ranks(world).run(in_parcels, Setup(backend, settings, accumulation=2))[0] < TOLERANCE
+    assert ranks(world).run(in_chunks, Setup(backend, settings, accumulation=2))[0] < TOLERANCE
 
 
 @cases("2x2", backends=["fsdp2"])
@@ -71,7 +73,7 @@ def resumed_exactly(backend, node_size, folder):
     resumed.load(folder)
     train(resumed, range(5, 8))
     assert identical(everything(resumed), everything(straight))
-    return resumed.optimizer.engine.shared_state()
+    return resumed.optimizer.engine.strategy.replicated_state()
 
 
 @cases("2x2", backends=DISTINCT)
@@ -103,7 +105,9 @@ def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_pat
 
 def state_elements(node_size):
     engine = probe("ddp", node_size, rule="muon").optimizer.engine
-    return sum(field.numel() for batch in engine.matrices for state in batch.states for field in state.padded.values())
+    return sum(
+        field.numel() for batch in engine.strategy.matrices for state in batch.states for field in state.padded.values()
+    )
 
 
 def test_the_ranks_of_a_node_share_the_state(ranks):
@@ -123,3 +127,35 @@ def loading_with_the_other_rule(folder, saved, now):
 @pytest.mark.parametrize("rules", [("adam", "muon"), ("muon", "adam")])
 def test_a_checkpoint_of_the_other_rule_is_refused_by_name(ranks, tmp_path, rules):
     assert all("'rule'" in message for message in ranks(2).run(loading_with_the_other_rule, tmp_path / "save", *rules))
+
+
+class Parts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position_table = torch.nn.Parameter(torch.zeros(1, 50, 40))
+        block = {"mix": torch.nn.Linear(40, 40), "depthwise": torch.nn.Conv1d(40, 40, 4, groups=40)}
+        self.blocks = torch.nn.ModuleList([torch.nn.ModuleDict(block | {"norm": torch.nn.LayerNorm([4, 40])})])
+        self.blocks[0].register_parameter("expert_bias", torch.nn.Parameter(torch.zeros(8, 40)))
+        self.pooler, self.to_labels = torch.nn.Linear(40, 40), torch.nn.Linear(40, 8)
+
+
+def test_muon_takes_only_maps_between_hidden_features():
+    assert fsdp_lowrank.wrap(Parts(), rule="muon").engine.plan.muon == {"blocks.0.mix.weight", "pooler.weight"}
+
+
+def test_a_run_that_gave_its_head_to_muon_goes_on_so(tmp_path):
+    with mock.patch("lowrank_core.planning.selection.Describer._is_hidden", return_value=True):
+        older = fsdp_lowrank.wrap(Parts(), rule="muon")
+    fsdp_lowrank.save_checkpoint(tmp_path, older)
+    fsdp_lowrank.load_checkpoint(tmp_path, optimizer := fsdp_lowrank.wrap(Parts(), rule="muon"))
+    assert optimizer.engine.plan.muon == older.engine.plan.muon > {"to_labels.weight"}
+
+
+def test_each_group_may_have_its_own_rule():
+    model = Probe()
+    groups = [{"params": model.blocks[0].parameters(), "rule": "muon"}, {"params": model.blocks[1].parameters()}]
+    optimizer = fsdp_lowrank.wrap(model, groups)
+    model(batch(0, 4)).backward()
+    optimizer.step()
+    assert "momentum_buffer" in optimizer.state[model.blocks[0].up.weight]
+    assert "exp_avg" in optimizer.state[model.blocks[1].up.weight]

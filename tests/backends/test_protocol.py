@@ -66,7 +66,7 @@ class Player:
             self.model = DistributedDataParallel(model) if kind == "ddp" else model
             self.optimizer = fsdp_lowrank.wrap(self.model, **settings)
         self.follower = Follower(Stack(seed), self.optimizer)
-        self.max_norm = None
+        self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False
 
     def forward(self, seed, with_grad):
         with torch.set_grad_enabled(with_grad):
@@ -83,15 +83,26 @@ class Player:
                     with suppress(Failure):
                         backward(loss, retain_graph=True)
 
+    def edit(self, factor):
+        """ZeRO-2 has no `.grad` to edit."""
+        for model in (self.model, self.twin) if self.kind != "zero2" else ():
+            for param in list(model.parameters())[1::3]:
+                if param.grad is not None:
+                    param.grad.data.mul_(factor)
+
     def zero_grad(self):
         self.model.zero_grad()
-        self.max_norm = None
         if self.kind != "zero2":  # Stock ZeRO-2 ignores it.
             self.twin.zero_grad()
 
     def clip(self, max_norm):
-        self.max_norm = min(max_norm, self.max_norm or max_norm)
-        return float(nn.utils.clip_grad_norm_(self.model.parameters(), max_norm))
+        """It scales the gradients there and then, unless other ranks are in their step already."""
+        nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+        pending = self.optimizer.engine.pending
+        for param in self.twin.parameters():
+            if param.grad is not None:
+                param.grad.mul_((pending.clipped_by or 1.0) / self.clipped_by)
+        self.clipped_by = pending.clipped_by or 1.0
 
     def step(self):
         if self.kind.startswith("zero"):
@@ -101,20 +112,28 @@ class Player:
             self.optimizer.step()
 
     def follow(self):
-        """The reference takes a step with the mean of the twins' gradients."""
+        """The reference takes a step with the mean of the twins' gradients. It is told what clipping has done."""
         params = list(self.twin.parameters())
         gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
+        used = torch.tensor([param.grad is not None for param in params], dtype=torch.int64)
         limit = torch.tensor(self.max_norm or torch.inf, dtype=torch.float64)
         dist.all_reduce(gradient, dist.ReduceOp.AVG)
+        dist.all_reduce(used)
         dist.all_reduce(limit, dist.ReduceOp.MIN)
-        weights = torch.cat([param.flatten() for param in self.follower.model.parameters()])
-        self.follower.follow(weights @ gradient.double(), float(limit) if limit < torch.inf else None)
+        means = (gradient.double() / self.clipped_by).split([param.numel() for param in params])
+        weights = self.follower.model.parameters()
+        loss = sum(weight.flatten() @ mean for weight, mean, is_used in zip(weights, means, used) if is_used)
+        if self.was_clipped:
+            limit = limit.clamp_max(
+                self.clipped_by * (self.optimizer.stats.grad_norm + 1e-6) if self.clipped_by < 1 else 1e30
+            )
+        self.follower.follow(loss, float(limit) if limit < torch.inf else None)
         self.twin.load_state_dict(whole_weights(self.optimizer.engine))
         self.twin.zero_grad()
-        self.max_norm = None
+        self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False
 
 
-def any_call(player, own, drops):
+def any_call(player, own):
     seed = own.randrange(10**6)
     calls = [
         lambda: player.forward(seed, with_grad=seed % 2 == 0),
@@ -123,67 +142,70 @@ def any_call(player, own, drops):
         lambda: player.backward(seed, skipped=own.sample(range(LAYERS), 2)),
         lambda: player.backward(seed, times=2),
         lambda: player.backward(seed, fails_at=own.randrange(1, LAYERS)),
+        lambda: player.edit(own.choice([0.0, -1.0, 0.5])),
     ]
-    own.choice(calls + [player.zero_grad] * 2 * drops)()
+    own.choice(calls)()
 
 
-def play_step(players, shared, own, any_drops):
-    """`shared` draws the same numbers on every rank, and `own` does not.
-
-    Without `any_drops`, zero_grad comes only where a node has not summed one rank's gradient with another's.
-    """
+def play_step(players, shared, own):
+    """`shared` draws the same numbers on every rank, and `own` does not."""
 
     def mischief():
         for _ in range(own.randrange(4)):
-            any_call(own.choice(players), own, any_drops)
+            any_call(own.choice(players), own)
 
-    is_wild, clips = shared.random() < 0.4, not players[0].kind.startswith("zero")
-    if is_wild and shared.random() < 0.4:
+    is_irregular, clips = shared.random() < 0.4, not players[0].kind.startswith("zero")
+    if is_irregular and shared.random() < 0.2:  # All ranks drop a whole step's gradients.
         for player in players:
-            player.backward(own.randrange(10**6), fails_at=own.choice([None, 1, 3]))
+            for _ in range(player.optimizer.engine.forecast.rounds):
+                player.backward(own.randrange(10**6))
             player.zero_grad()
-    if is_wild and players[0].kind in ("ddp", "zero1") and own.random() < 0.3:
-        players[0].backward(own.randrange(10**6), synced=False)
+    if is_irregular and own.random() < 0.3:  # This rank alone drops a pass that has failed, or was under no_sync.
+        has_no_sync = players[0].kind in ("ddp", "zero1") and own.random() < 0.5
+        players[0].backward(own.randrange(10**6), **{"synced": False} if has_no_sync else {"fails_at": 3})
         players[0].zero_grad()
-    if is_wild and shared.random() < 0.5:
+    if is_irregular and shared.random() < 0.5:
         mischief()
     for player in own.sample(players, len(players)):
-        if not is_wild or own.random() < 0.8:
+        if not is_irregular or own.random() < 0.8:
             player.backward(own.randrange(10**6))
-    if is_wild:
+    if is_irregular:
         mischief()
         dist.barrier()  # As when a script averages its loss.
     for player in players:
         for _ in range(shared.randrange(3) * clips):
             player.clip(shared.uniform(0.5, 5))
-            if is_wild:
+            player.was_clipped = True
+            if is_irregular:
                 mischief()
     for player in players:
-        if clips and own.random() < 0.3:
-            player.clip(own.uniform(0.5, 5))
+        if clips and dist.get_rank() and own.random() < 0.3:  # The first rank goes straight to the step.
+            player.max_norm = own.uniform(0.5, 5)
+            player.clip(player.max_norm)
         player.step()
         player.follow()
 
 
-def play(kind, seed, any_drops):
+def play(kind, seed):
     paths = Counter()
 
     def counting(step, intent, stock=PendingStep._first_attempt):
+        has_left_early = step._early is not None and step.chunks_gone > 0
         averages = stock(step, intent)
-        paths["early" if step.parcels_gone else "careful", averages.vote.needs_resending] += 1
+        paths["early" if has_left_early else "careful", averages.vote.stale] += 1
         return averages
 
     with ExitStack() as stack:
         stack.enter_context(as_for_a_large_model())
-        stack.enter_context(mock.patch.multiple(passes, MEMORY=1, HOLDING_STEPS=2))
+        stack.enter_context(mock.patch.object(passes, "MEMORY", 1))
         stack.enter_context(mock.patch.object(pending, "PATIENCE_SECONDS", 0.01))
         stack.enter_context(mock.patch.object(PendingStep, "_first_attempt", counting))
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore" if any_drops else "error", UserWarning)
+        warnings.simplefilter("error", UserWarning)
         players = [Player(kind, 0), Player(kind, 1)]
         shared, own = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
         for _ in range(STEPS):
-            play_step(players, shared, own, any_drops)
+            play_step(players, shared, own)
     engines = [player.optimizer.engine for player in players]
     assert all(replicas_agree(engine) and engine.stats.steps == STEPS for engine in engines)
     return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
@@ -196,37 +218,9 @@ LATER_PLAYS = [(4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
     ("world", "kind", "seed"), [(4, "ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in LATER_PLAYS)]
 )
 def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed):
-    for distance, paths in ranks(world).run(play, kind, seed + world, False):
-        assert distance < TOLERANCE
-        assert {("early", False), ("early", True), ("careful", False)} <= paths.keys()
-
-
-@pytest.mark.parametrize(("world", "kind", "seed"), [(6, "ddp", 4), (4, "zero1", 5)])
-@pytest.mark.slow
-def test_replicas_agree_whenever_any_rank_drops_its_gradients(ranks, world, kind, seed):
-    ranks(world).run(play, kind, seed + world, True)
-
-
-def one_rank_drops_what_its_node_has_summed():
-    player, distances = Player("ddp", 0), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(4):
-            if dist.get_rank() == 0:
-                player.backward(1000 + step)
-                player.zero_grad()
-            player.backward(4 * step + dist.get_rank())
-            if step == 0 and dist.get_rank() == 1:
-                player.twin.zero_grad()  # Its gradient went into one sum with the dropped one.
-            player.step()
-            player.follow()
-            distances.append(player.follower.distance(whole_weights(player.optimizer.engine)))
-    return max(distances), sum("cannot be taken out" in str(warning.message) for warning in caught)
-
-
-def test_a_dropped_gradient_never_reaches_the_weights_and_costs_its_node_one_sum(ranks):
-    distances, warned = zip(*ranks(4).run(one_rank_drops_what_its_node_has_summed))
-    assert max(distances) < TOLERANCE and warned == (1, 1, 0, 0)
+    distances, paths = zip(*ranks(world).run(play, kind, seed + world))
+    assert max(distances) < TOLERANCE
+    assert {("early", False), ("early", True), ("careful", False)} <= set().union(*paths)
 
 
 def collectives_under_no_sync(kind):
@@ -306,13 +300,13 @@ def test_zero_grad_between_micro_batches_means_what_it_does_in_stock_deepspeed(r
 
 
 def with_ddp_out_of_sight_of_hooks(way):
-    """DDP would fill `.grad`, and then complain of the layer that was skipped."""
+    """DDP would complain of the layer that was skipped."""
     with fsdp_lowrank.enable() if way == "enable" else nullcontext():
         model = DistributedDataParallel(Stack(0))
         optimizer = torch.optim.AdamW(model.parameters()) if way == "enable" else fsdp_lowrank.wrap(model)
         for step in range(3):
             (model if way == "enable" else model.forward)(step, skipped=[dist.get_rank()]).backward()
-            assert all(param.grad is None for param in model.parameters()) and model.require_backward_grad_sync
+            assert model.module.layers[dist.get_rank()].weight.grad is None and model.require_backward_grad_sync
             optimizer.step()
     return replicas_agree(optimizer.engine)
 

@@ -245,8 +245,7 @@ def beyond_what_it_keeps(backend, folder):
         trainee.model.offload_states()
     with pytest.raises(ds_lowrank.LowRankError, match="GatheredParameters"):
         deepspeed.utils.safe_set_full_fp32_param(weight, torch.zeros(101, 35))
-    with pytest.raises(ds_lowrank.LowRankError, match="no dense gradient") if backend == "zero3" else nullcontext():
-        assert deepspeed.utils.safe_get_full_grad(weight) is None
+    assert deepspeed.utils.safe_get_full_grad(weight) is None
     trainee.model.save_checkpoint(folder, client_state={"ds_config": BASE})
     assert trainee.model.load_checkpoint(folder)[1] == {"ds_config": BASE}
     with pytest.warns(UserWarning, match="fractions.Fraction, which lowrank does not unpickle"):

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.patches import Patches
 
 from . import streams
@@ -259,7 +259,7 @@ def fake_cuda():
         for name in ("send", "recv"):
             patches.around(dist.ProcessGroupGloo, name)(lambda post, self, *args: _as_gloo(post.__get__(self), *args))
         for name in ("encode", "decode"):
-            patches.around(codec, name)(_on_the_device_only)
+            patches.around(levels, name)(_on_the_device_only)
         patches.around(threading.Thread, "run")(_in_the_modes)
         with _modes():
             yield streams.faults

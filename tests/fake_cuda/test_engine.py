@@ -17,12 +17,12 @@ from torch import nn
 import fsdp_lowrank
 from benchmarks.harness.sites import SECRET
 from lowrank_core import devices
-from lowrank_core.comm import background
+from lowrank_core.comm import background, buckets
 from lowrank_core.comm.agreement import gather_json
-from lowrank_core.engine import exchange, offload
-from lowrank_core.layout import gradients
-from lowrank_core.local import parts
+from lowrank_core.engine import offload
+from lowrank_core.planning import syncs
 from lowrank_core.sites import lighthouse
+from lowrank_core.strategies.every_step import exchange
 from lowrank_tools.training.audit import as_for_a_large_model
 from lowrank_tools.training.launch import free_port
 
@@ -92,7 +92,7 @@ def as_on_an_accelerator():
     stack, tactics = ExitStack(), devices.Tactics(block_elements=700, cheap_matmuls=True)
     stack.enter_context(as_for_a_large_model())
     stack.enter_context(mock.patch.multiple(devices, CPU=tactics, ACCELERATOR=tactics))
-    stack.enter_context(mock.patch.object(parts, "LARGE", 1000))
+    stack.enter_context(mock.patch.object(syncs, "LARGE", 1000))
     return stack
 
 
@@ -161,8 +161,8 @@ def on_the_first_device(self, *shape):
     return torch.zeros(shape, dtype=self.dtype, device="cuda:0")
 
 
-def reading_each_parcel(self, parcel, vote, stock=exchange.Exchange._project):
-    projected = stock(self, parcel, vote)
+def reading_each_chunk(self, chunk, vote, stock=exchange.Exchange._project):
+    projected = stock(self, chunk, vote)
     for blocks in projected.encoded().values():
         blocks.sum().item()
     return projected
@@ -170,10 +170,14 @@ def reading_each_parcel(self, parcel, vote, stock=exchange.Exchange._project):
 
 PLANTS = {
     "cuda:0": ("adam", "lowrank_core.engine.workspace.Workspace.zeros", on_the_first_device),
-    "a host tensor": ("local adam", "lowrank_core.local.syncs.upload", lambda values, *_: torch.tensor(values)),
+    "a host tensor": (
+        "local adam",
+        "lowrank_core.strategies.local_steps.syncs.upload",
+        lambda values, *_: torch.tensor(values),
+    ),
     "a thread with no device": ("adam", f"{background.__name__}.make_current", lambda device: None),
-    "a read": ("adam", f"{exchange.__name__}.Exchange._project", reading_each_parcel),
-    "gradients not recorded": ("adam", f"{gradients.__name__}.used_on_this_stream", lambda tensor: tensor),
+    "a read": ("adam", f"{exchange.__name__}.Exchange._project", reading_each_chunk),
+    "gradients not recorded": ("adam", f"{buckets.__name__}.used_on_this_stream", lambda tensor: tensor),
     "an early send": ("adam", "lowrank_core.devices.record_event", lambda stream, device: mock.Mock()),
     "an early upload": ("adam", f"{offload.__name__}.Offload.end_pass", lambda self: None),
 }
@@ -211,7 +215,7 @@ def synchronize_while_the_other_node_is_away(flag):
             pause.wait(0.01)
         script.step(0)
         torch.cuda.synchronize()
-        is_travelling = not script.optimizer.engine.syncs.in_flight[0].transfer.done()
+        is_travelling = not script.optimizer.engine.strategy.syncs.in_flight[0].transfer.done()
         flag.touch()
         script.optimizer.detach()
     return is_travelling, dict(faults)

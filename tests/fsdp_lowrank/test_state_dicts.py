@@ -95,20 +95,12 @@ def saved_by_rank_0(consolidates, path):
 
 
 @pytest.mark.parametrize(
-    ("consolidates", "steps", "warning"), [(True, 6, "residuals of nodes [1]"), (False, 3, "consolidate_state_dict")]
+    ("consolidates", "warning"), [(True, "residuals of nodes [1]"), (False, "residuals of nodes [0, 1]")]
 )
-def test_a_script_that_saves_on_rank_0_alone_resumes(ranks, tmp_path, consolidates, steps, warning):
+def test_a_script_that_saves_on_rank_0_alone_resumes(ranks, tmp_path, consolidates, warning):
     (straight, resumed), counted, said = ranks(4).run(saved_by_rank_0, consolidates, tmp_path / "saved.pt")[0]
-    assert counted == steps and warning in said
+    assert counted == 6 and warning in said
     assert resumed[0] == straight[0] and resumed == pytest.approx(straight, rel=0.05)
-
-
-def test_a_logger_of_moments_finds_none_and_a_saver_by_name_finds_ours():
-    model = torch.nn.Linear(40, 40)
-    state = fsdp_lowrank.wrap(model).state
-    assert not (list(state) or model.weight in state or state[model.weight] or state.get(model.weight))
-    state = fsdp_lowrank.wrap(model, model.named_parameters()).state
-    assert model.weight in state and state.get(model.weight) and list(state[model.weight]) == ["lowrank"]
 
 
 def test_adamw_loads_our_state_dict_and_wrap_refuses_adamws():

@@ -201,14 +201,6 @@ def unequal_nodes():
         fsdp_lowrank.wrap(Probe())
 
 
-def clipping_a_part():
-    model = Probe()
-    optimizer = fsdp_lowrank.wrap(model)
-    model(batch(0, 2)).backward()
-    clip_grad_norm_(model.blocks.parameters(), 1.0)
-    optimizer.step()
-
-
 def message_of(misuse):
     with pytest.raises(LowRankError) as caught:
         misuse()
@@ -225,7 +217,6 @@ def message_of(misuse):
         (sharded_stages, "Pipeline parallelism is not supported"),
         (tensor_parallel_alone, "call fully_shard too"),
         (unequal_nodes, "[3, 1] ranks"),
-        (clipping_a_part, "Pass exactly those"),
     ],
 )
 def test_misuse_is_refused_on_every_rank(ranks, misuse, message):

@@ -17,7 +17,7 @@ from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
 
 ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "betas": (0.9, 0.95)}
-LOCAL = {"local_steps": 3, "sync_delay": 2, "max_grad_norm": 1.0}
+LOCAL = {"local_steps": 3, "sync_delay": 2, "max_grad_norm": 1.0, "outer_lr": 0.8, "outer_momentum": 0.6}
 
 
 def local(backend, node_size=1, model=None, dtype="fp32", config=None, accumulation=1, **settings):

@@ -100,7 +100,7 @@ def draw_a_run(seed):
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         for step in range(40):
             train(model, optimizer, [step], lambda _: own.sample(range(4), own.randrange(4)), lambda s: rates[s // 10])
-            norms, limits, *_ = optimizer.engine.syncs.in_flight[-1].outcome
+            norms, limits, *_ = optimizer.engine.strategy.syncs.in_flight[-1].outcome
             beyond += [(step, norm, limit) for norm, limit in zip(norms, limits) if norm > limit]
     return beyond
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowrank_core import LowRankError
-from lowrank_core.comm.codec import wire_bytes
+from lowrank_core.codecs.levels import wire_bytes
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.planning.syncs import plan_syncs
 from lowrank_core.settings import read_settings

@@ -18,7 +18,7 @@ from lowrank_core.stats import innermost
 from lowrank_tools.training.probe import Probe
 from tests import huggingface
 from tests.layouts import DISTINCT, cases, identical, probe, train
-from tests.scripts import Script, mesh, mine, on
+from tests.scripts import Script, gathered, mesh, mine, on
 
 from .common import LOCAL, distance, is_same_everywhere, local, own, shared
 
@@ -32,7 +32,7 @@ def resume(backend, node_size, folder):
 
     first = start(0)
     train(first, range(5))
-    assert len(first.optimizer.engine.syncs.in_flight) == 2
+    assert len(first.optimizer.engine.strategy.syncs.in_flight) == 2
     first.save(folder / "save", {})
     expected = train(first, range(5, 11)), own(first), shared(first)
     first.close()
@@ -162,12 +162,6 @@ def scripts_own_optimizer(kind, name, folder):
         dcp.load({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=folder)
         set_state_dict(again.model, again.optimizers, model_state_dict=model_state, optim_state_dict=optimizer_state)
         assert again.train(range(5, 10)) == expected
-
-
-def gathered(tensor):
-    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor)
-    return parts
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

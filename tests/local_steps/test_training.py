@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
@@ -244,3 +245,52 @@ def refusals():
 
 def test_sharding_across_nodes_and_a_step_on_the_shared_weights_are_refused(ranks):
     ranks(2).run(refusals)
+
+
+def with_an_idle_block(way, folder):
+    """Nobody uses block 1 from step 5 on. From step 14 the second node does, and from step 22 both."""
+
+    def begin():
+        model = DistributedDataParallel(Probe())
+        if way == "wrap":
+            return model, fsdp_lowrank.wrap(model, node_size=2, **ADAM, **LOCAL)
+        return model, torch.optim.AdamW(model.parameters(), **ADAM)
+
+    def go(model, optimizer, steps):
+        for step in steps:
+            model(mine(step)).backward()
+            if 5 <= step < 14 or (14 <= step < 22 and dist.get_rank() < 2):
+                model.module.blocks[1].zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.module.blocks[1].up.weight.detach().clone()
+
+    with fsdp_lowrank.enable(node_size=2, **LOCAL):
+        straight, resumed = begin(), begin()
+        go(*resumed, [0])
+        assert torch.equal(before := go(*straight, range(5)), go(*straight, range(5, 12)))
+        fsdp_lowrank.save_checkpoint(folder, straight[1])
+        fsdp_lowrank.load_checkpoint(folder, resumed[1])
+        weights = [[go(*each, steps) for steps in (range(12, 22), range(22, 26))] for each in (straight, resumed)]
+    assert identical(*weights) and not torch.equal(weights[0][0], before)
+    assert straight[1].stats.rejected_syncs == straight[1].stats.repairs == 0
+
+
+@pytest.mark.parametrize("way", ["wrap", pytest.param("enable", marks=pytest.mark.slow)])
+def test_a_parameter_that_no_node_uses_stays_as_it_is_and_follows_once_one_does(ranks, tmp_path, way):
+    ranks(4).run(with_an_idle_block, way, tmp_path)
+
+
+def test_with_adamws_usual_betas_the_outer_step_adds_nothing_to_a_lone_nodes_steps():
+    def trained(make):
+        optimizer = make(model := Probe())
+        for step in range(12):
+            model(batch(step, 8)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.named_parameters())
+
+    ours = trained(lambda model: fsdp_lowrank.wrap(model, local_steps=3, **ADAM))
+    torch.testing.assert_close(
+        ours, trained(lambda model: torch.optim.AdamW(model.parameters(), **ADAM)), atol=1e-4, rtol=0
+    )

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from lowrank_core import LowRankError
 from lowrank_core.comm.owners import Owners
 from lowrank_core.comm.peers import Peers
-from lowrank_core.engine.passes import Habits
-from lowrank_core.planning import parcels
+from lowrank_core.engine.passes import LoopForecast
+from lowrank_core.planning import chunks
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
@@ -43,12 +43,14 @@ def with_changing_accumulation(backend, node_size, early):
         trainee, begun = probe(backend, node_size, wire_bits=None), []
     optimizer = trainee.optimizer
     for step, passes in enumerate([1, 1, 1, 2, 2, 1]):
-        with mock.patch.object(Habits, "are_regular", early and step > 0):
+        with mock.patch.object(LoopForecast, "is_regular", early and step > 0):
             for index in range(-2 if step == 5 else 0, passes):
                 trainee.backward(lambda model, seed=99 + 7 * step + index: model(batch(seed + dist.get_rank(), 4)))
-                if index == -1:
-                    optimizer.zero_grad()
-            begun.append(optimizer.engine.pending.parcels_gone > 0)
+                for param in trainee.model.parameters() if index == -1 else ():
+                    if param.grad is not None:
+                        param.grad.zero_()
+            optimizer.engine.parts.background.wait()
+            begun.append(optimizer.engine.pending.sent["control"] > 0)
             trainee.step()
     return begun, everything(trainee)
 
@@ -60,14 +62,14 @@ def test_cores_leave_during_backward_and_the_result_is_the_same(ranks, backend, 
     assert identical(early[1], late[1])
 
 
-def parcels_gone_as_blocks_begin(backend):
+def chunks_gone_as_blocks_begin(backend):
     model, gone = models.build_llama(models.llama_config(replace(models.PRESETS["micro"], layers=8)), 0), []
-    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
+    with mock.patch.object(chunks, "CHUNK_BYTES", 50):
         trainee = probe(backend, model=model) if backend != "hsdp" else prepare(model, Setup("fsdp2", replicate=True))
     engine = trainee.optimizer.engine
     for block in model.model.layers:
         block.mlp.act_fn.register_full_backward_hook(
-            lambda *_: gone.append(engine.pending and engine.pending.parcels_gone)
+            lambda *_: gone.append(engine.pending and engine.pending.chunks_gone)
         )
     for step in range(2):
         trainee.backward(lambda model, step=step: models.next_token_loss(model, batch(step, 2)))
@@ -83,37 +85,37 @@ def hops_before_the_step():
     with link_hops(trainee) as swaps:
         trainee.backward(lambda model: model(batch(dist.get_rank(), 4)))
         parts.background.wait()
-        parts.link.wait()
+        trainee.optimizer.engine.link.wait()
         hops = swaps.call_count
     trainee.step()
     return hops
 
 
 def test_the_reduction_in_the_node_and_both_hops_need_not_wait_for_the_step(ranks):
-    # A rank that owns no matrix of a parcel sends only its header, in one hop.
-    assert max(ranks(6).run(hops_before_the_step)) == 2 * (parcels.PARCELS - 1)
+    # A rank that owns no matrix of a chunk sends only its header, in one hop.
+    assert max(ranks(6).run(hops_before_the_step)) == 2 * (chunks.CHUNKS - 1)
 
 
 @pytest.mark.parametrize("backend", ["zero2", "zero3", "hsdp", "fsdp2", "fsdp1", "ddp"])
-def test_parcels_are_spread_over_the_backward_pass(ranks, backend):
+def test_chunks_are_spread_over_the_backward_pass(ranks, backend):
     """Neither a batch that spans the layers nor a head in FSDP's root may hold them back."""
-    gone = ranks(2).run(parcels_gone_as_blocks_begin, backend)[0]
+    gone = ranks(2).run(chunks_gone_as_blocks_begin, backend)[0]
     assert gone[3] >= 1 and gone[5] >= 2 and gone[7] == 3
 
 
-def test_parcels_leave_at_even_intervals_and_the_embedding_takes_no_time():
+def test_chunks_leave_at_even_intervals_and_the_embedding_takes_no_time():
     embedding = Parameter("embedding", (8000, 1024), embedding=True)
     parameters = [embedding, *(Parameter(name, (1024, 1024)) for name in "abcdefgh")]
     plan = make_plan(parameters, read_settings({"compression": 30}), 4)
-    batches = parcels.make_batches(parameters, plan, {})
-    cut = parcels.cut(parameters, batches, parcels.parcel_count(plan))
-    names = [{matrix.name for index in parcel.batches for matrix in batches[index]} for parcel in cut]
-    assert [parcel.ready for parcel in cut] == [0.25, 0.5, 0.75, 1]
+    batches = chunks.make_batches(parameters, plan, {})
+    cut = chunks.cut(parameters, batches, chunks.chunk_count(plan))
+    names = [{matrix.name for index in chunk.batches for matrix in batches[index]} for chunk in cut]
+    assert [chunk.ready for chunk in cut] == [0.25, 0.5, 0.75, 1]
     assert names == [{"h", "g"}, {"f", "e"}, {"d", "c"}, {"b", "a", "embedding"}]
 
 
 def collectives_between_nodes(layers):
-    with mock.patch.object(parcels, "PARCEL_BYTES", 50):
+    with mock.patch.object(chunks, "CHUNK_BYTES", 50):
         trainee = probe("ddp", model=Probe(layers=layers), max_grad_norm=0.01)
     with link_hops(trainee) as calls:
         train(trainee, range(4))
@@ -122,9 +124,7 @@ def collectives_between_nodes(layers):
 
 @pytest.mark.parametrize(("world", "hops"), [(2, 1), (3, 2)])
 def test_collectives_do_not_grow_with_the_matrices(ranks, world, hops):
-    assert [ranks(world).run(collectives_between_nodes, layers)[0] for layers in (8, 16)] == [
-        hops * parcels.PARCELS
-    ] * 2
+    assert [ranks(world).run(collectives_between_nodes, layers)[0] for layers in (8, 16)] == [hops * chunks.CHUNKS] * 2
 
 
 def drifting(backend, node_size):
@@ -137,7 +137,7 @@ def drifting(backend, node_size):
     if engine.layout.topology.node == 1:
         engine.shards[-1].weight().add_(1e-6)
     train(trainee, [3])
-    return engine.stats.repairs, engine.shared_state()
+    return engine.stats.repairs, engine.strategy.replicated_state()
 
 
 @cases("2x2", backends=("zero2", "zero3", "fsdp2", "fsdp1", "ddp"))

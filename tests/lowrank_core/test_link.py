@@ -113,7 +113,7 @@ def lose_the_second_node(make, node_size, dies):
 
 @pytest.mark.parametrize(
     ("make", "nodes", "node_size", "phase"),
-    [(probe, 3, 1, "step 5 of .*, parcel 0"), (local, 2, 2, "the sync after step 5")],
+    [(probe, 3, 1, "step 5 of .*, chunk 0"), (local, 2, 2, "the sync after step 5")],
     ids=["every step", "local steps"],
 )
 @pytest.mark.slow

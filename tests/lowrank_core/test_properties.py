@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fsdp_lowrank
 from lowrank_core import devices
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.links.message import Message
 from lowrank_core.method import refresh as method
 from lowrank_core.method.adam import rotate_second_moment
@@ -90,28 +90,28 @@ def test_shards_that_cut_through_rows_give_the_unsharded_result(ranks, rows, col
 
 @given(st.sampled_from([(2, 0.45), (4, 0.16), (8, 0.01), (16, 0.004), (32, 0)]), st.integers(-25, 25), seeds)
 def test_the_codec_has_its_size_and_precision_at_any_magnitude(case, exponent, seed):
-    (bits, error), blocks = case, normal(seed, 20, codec.BLOCK)
-    data = codec.encode(blocks * 10.0**exponent, bits)
-    assert data.shape == (20, codec.block_bytes(bits))
+    (bits, error), blocks = case, normal(seed, 20, levels.BLOCK)
+    data = levels.encode(blocks * 10.0**exponent, bits)
+    assert data.shape == (20, levels.block_bytes(bits))
     assert (
-        codec.decode(data, bits, torch.float32) - blocks * 10.0**exponent
+        levels.decode(data, bits, torch.float32) - blocks * 10.0**exponent
     ).double().norm() <= error * blocks.norm() * 10.0**exponent
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8, 16, 32])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_the_codec_keeps_zeros_and_never_hides_a_non_finite_number(bits, poison):
-    blocks = torch.zeros(2, codec.BLOCK)
+    blocks = torch.zeros(2, levels.BLOCK)
     blocks[1, 3] = poison
-    zeros, poisoned = codec.decode(codec.encode(blocks, bits), bits, torch.float32)
+    zeros, poisoned = levels.decode(levels.encode(blocks, bits), bits, torch.float32)
     assert not zeros.any() and not poisoned.isfinite().all()
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8, 16])
 def test_zeros_among_other_numbers_arrive_as_zeros(bits):
-    is_kept = normal(1, 50, codec.BLOCK) < torch.linspace(-2, 2, 50)[:, None]
-    blocks = normal(0, 50, codec.BLOCK) * is_kept
-    arrived = codec.decode(codec.encode(blocks, bits), bits, torch.float32)
+    is_kept = normal(1, 50, levels.BLOCK) < torch.linspace(-2, 2, 50)[:, None]
+    blocks = normal(0, 50, levels.BLOCK) * is_kept
+    arrived = levels.decode(levels.encode(blocks, bits), bits, torch.float32)
     assert not arrived[~is_kept].any() and (arrived - blocks).norm() < 0.5 * blocks.norm()
 
 
@@ -124,9 +124,9 @@ def peak_bytes(work):
 
 @pytest.mark.parametrize("bits", [2, 4, 8, 16])
 def test_encoding_peaks_at_8_bytes_an_element_with_the_input_or_its_padded_copy(bits):
-    blocks, message = normal(0, 4096, codec.BLOCK), Message("a test", torch.zeros(1))
-    limit = codec.ENCODING_BYTES * blocks.numel()
-    assert codec.ENCODING_BYTES == 8 and blocks.nbytes + peak_bytes(lambda: codec.encode(blocks, bits)) <= limit
+    blocks, message = normal(0, 4096, levels.BLOCK), Message("a test", torch.zeros(1))
+    limit = levels.ENCODING_BYTES * blocks.numel()
+    assert levels.ENCODING_BYTES == 8 and blocks.nbytes + peak_bytes(lambda: levels.encode(blocks, bits)) <= limit
     assert blocks.nbytes < peak_bytes(lambda: message.put("uneven", blocks.view(1, -1)[:, 1:], bits)) <= limit
 
 

@@ -62,7 +62,7 @@ def test_groups_and_schedulers_steer_each_parameter():
         model(batch(0, 4)).backward()
         optimizer.step()
     assert (first - before[0]).abs().mean() > 0.01
-    with pytest.raises(LowRankError, match="only lr, betas, eps, weight_decay can differ"):
+    with pytest.raises(LowRankError, match="only lr, betas, eps, weight_decay and rule can differ"):
         fsdp_lowrank.wrap(other := Probe(), [{"params": other.parameters(), "rank": 3}])
 
 
@@ -75,3 +75,21 @@ def test_variants_learn_and_skip_a_non_finite_step(settings):
         (losses[-1] * (float("nan") if step in (0, 3) else 1)).backward()
         optimizer.step()
     assert losses[-1] < 0.9 * losses[0] and optimizer.stats.skipped_steps == 2
+
+
+@pytest.mark.parametrize("local_steps", [None, 4])
+def test_bits_is_the_same_budget_in_every_dtype_and_compression_is_another_way_to_say_it(local_steps):
+    def planned(dtype, **budget):
+        return fsdp_lowrank.wrap(torch.nn.Linear(512, 512, dtype=dtype), local_steps=local_steps, **budget).engine.plan
+
+    plans = [
+        planned(torch.float32, bits=0.4),
+        planned(torch.bfloat16, bits=0.4),
+        planned(torch.bfloat16, compression=40),
+    ]
+    assert len({plan.average_bytes for plan in plans}) == 1
+    assert 8 * plans[0].average_bytes / 512**2 == pytest.approx(0.4, rel=0.03)
+    with pytest.raises(LowRankError, match=r"'bits' is 0\.001, but with these settings the model needs at least"):
+        planned(torch.float32, bits=0.001)
+    with pytest.raises(LowRankError, match="Both 'bits' and 'compression'"):
+        planned(torch.float32, bits=1, compression=30)

@@ -20,7 +20,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         self.reads += function.__name__ in READS
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and function.__name__ != "__get__":  # Reading `.grad` makes nothing.
             given = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, torch.Tensor)}
             if result.untyped_storage().data_ptr() not in given:
                 self.largest = max(self.largest, result.numel())

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowrank_core import devices
 from lowrank_core.comm import background
 from lowrank_core.engine import offload
-from lowrank_core.layout import gradients
+from lowrank_core.layout import taken
 
 CPU = torch.device("cpu")
 
@@ -101,8 +101,8 @@ def test_a_background_job_sees_every_stream_that_made_its_inputs_and_is_waited_f
     assert value == 12
 
 
-def test_a_gradient_that_fsdp_hands_over_is_kept_from_the_allocator():
-    source = gradients.TakenGradients()
+def test_a_gradient_that_is_handed_over_is_kept_from_the_allocator():
+    source = taken.TakenGradients()
     with (
         mock.patch.multiple(devices, has_streams=lambda device: True, stream_api=lambda device: torch.cpu),
         mock.patch.object(torch.Tensor, "record_stream", autospec=False) as recorded,

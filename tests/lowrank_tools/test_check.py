@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lowrank_core.comm import codec
-from lowrank_core.layout import gradients
+from lowrank_core.codecs import levels
+from lowrank_core.layout import taken
 from lowrank_core.method import lift
 from lowrank_tools.cli import main
 from lowrank_tools.training.backends import BACKENDS
@@ -37,12 +37,12 @@ def one_bit_off(rows, left, right, step_size, decay, stock=lift.lift):
     rows.mul_(1 + 2**-22)
 
 
-def loses_bf16_micro_batches(sums, name, gradient, stock=gradients._accumulate):
+def loses_bf16_micro_batches(sums, name, gradient, stock=taken.accumulate):
     if name not in sums or gradient.dtype != torch.bfloat16:
         stock(sums, name, gradient)
 
 
-def misreads_four_bits(data, bits, dtype, stock=codec.decode):
+def misreads_four_bits(data, bits, dtype, stock=levels.decode):
     return stock(data, bits, dtype) * (0.5 if bits == 4 else 1)
 
 
@@ -56,8 +56,8 @@ def check_with_a_fault_on_the_last_rank(module, name, fault, backend):
     [
         (lift, "lift", two_percent_off, "DOES NOT FOLLOW"),
         (lift, "lift", one_bit_off, "replicas DIFFER"),
-        (gradients, "_accumulate", loses_bf16_micro_batches, "LOSES"),
-        (codec, "decode", misreads_four_bits, "replicas DIFFER"),
+        (taken, "accumulate", loses_bf16_micro_batches, "LOSES"),
+        (levels, "decode", misreads_four_bits, "replicas DIFFER"),
     ],
     ids=["2% off", "one bit off", "bf16 accumulation", "the rounded wire"],
 )

@@ -60,7 +60,7 @@ def test_what_hides_behind_compute(plan):
     hiding, blocking, relayed = plan(*flags), plan(*flags, "--dense-overlap", 0), plan(*flags, "--nodes", 3)
     assert blocking["dense"]["waiting_seconds"] == pytest.approx(blocking["dense"]["bytes_a_step"] / 1.17e9, rel=1e-4)
     assert hiding["dense"]["waiting_seconds"] < blocking["dense"]["waiting_seconds"] - 0.5
-    for result in (hiding, relayed):  # Three parcels of four are hidden, with all their hops.
+    for result in (hiding, relayed):  # Three chunks of four are hidden, with all their hops.
         ours = result["lowrank"]
         assert ours["waiting_seconds"] == pytest.approx(1 / 4 * ours["bytes_a_step"] / 1.17e9, rel=0.15)
     with pytest.raises(SystemExit):

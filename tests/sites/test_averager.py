@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowrank_core.comm import codec
+from lowrank_core.codecs import levels
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.planning.syncs import plan_syncs
 from lowrank_core.settings import read_settings
@@ -25,14 +25,14 @@ class Run:
 
     def offer(self, slot, name, delta, tokens=1, since=0, norm=1.0):
         blocks = torch.as_tensor(delta).expand(64, 64)
-        encoded = [codec.encode(blocks[run.slice], each.bits).flatten() for each, run in self.payloads.windows(slot)]
+        encoded = [levels.encode(blocks[run.slice], each.bits).flatten() for each, run in self.payloads.windows(slot)]
         return Offer(name, name, slot, tokens, since, norm, 2.0, None, 0, 1, bytearray(torch.cat(encoded).numpy()))
 
     def decoded(self, slot, payload):
         values, rest = torch.zeros(64, 64), as_tensor(payload)
         for fragment, run in self.payloads.windows(slot):
-            size = run.length * codec.block_bytes(fragment.bits)
-            values[run.slice] = codec.decode(rest[:size].view(run.length, -1), fragment.bits, torch.float32)
+            size = run.length * levels.block_bytes(fragment.bits)
+            values[run.slice] = levels.decode(rest[:size].view(run.length, -1), fragment.bits, torch.float32)
             rest = rest[size:]
         return values
 

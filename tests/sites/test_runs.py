@@ -56,7 +56,7 @@ def site(folder, settings, backend="ddp", seed=0, steps=None, resumes=False, dty
         optimizer.synchronize()
     trainee.save(saved, {})
     weights = whole_weights(optimizer.engine)
-    shared = {shard.name: values.clone() for shard, values in optimizer.engine.shared.weights.items()}
+    shared = {shard.name: values.clone() for shard, values in optimizer.engine.strategy.shared.weights.items()}
     trainee.close()
     messages = " ".join(str(each.message) for each in caught)
     return {"weights": weights, "shared": shared, "losses": losses, "stats": optimizer.stats, "warnings": messages}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.comm.codec import BLOCK
+from lowrank_core.codecs.levels import BLOCK
 from lowrank_core.method.outer import outer_step
-from lowrank_core.planning.parcels import natural_order
+from lowrank_core.planning.chunks import natural_order
 from lowrank_core.planning.syncs import Fragment, plan_syncs
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import pad_to, round_up

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.comm import codec
-from lowrank_core.comm.codec import BLOCK, wire_bytes
+from lowrank_core.codecs import levels
+from lowrank_core.codecs.levels import BLOCK, wire_bytes
 from lowrank_core.method import muon
 from lowrank_core.method.clipping import EPS
 from lowrank_core.planning.selection import Describer, distinct_parameters
@@ -21,7 +21,7 @@ from .workload import Groups
 def rounded(values: Tensor, bits: int) -> Tensor:
     """(..., numbers) as they arrive through the codec."""
     blocks = pad_to(values, round_up(values.shape[-1], BLOCK)).unflatten(-1, (-1, BLOCK))
-    return codec.decode(codec.encode(blocks, bits), bits, values.dtype).flatten(-2)[..., : values.shape[-1]]
+    return levels.decode(levels.encode(blocks, bits), bits, values.dtype).flatten(-2)[..., : values.shape[-1]]
 
 
 def average(deltas: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -114,7 +114,7 @@ class Nodes(Contestant):
         for shape, weights in self._for_muon.items():
             gradients = torch.cat([_gradient_of(weight).view(-1, *shape) for weight in weights])
             buffer = self._muon_buffers.setdefault(shape, torch.zeros_like(gradients))
-            ahead = muon.look_ahead(gradients, buffer, self.options["momentum"], nesterov=True)
+            ahead = muon.with_momentum(gradients, buffer, self.options["momentum"], nesterov=True)
             directions = muon.orthogonalize(ahead.bfloat16() if self.run.bf16 else ahead, group)
             for weight, direction in zip(weights, directions.flatten().split([each.numel() for each in weights])):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])

@@ -38,11 +38,11 @@ _TRAINING = (
 )
 _RIVALS = (
     f"{_HERE}/rivals.py",
-    *(f"lowrank_core/{name}.py" for name in ("comm/codec", "method/equalize", "method/refresh", "method/adam")),
+    *(f"lowrank_core/{name}.py" for name in ("codecs/levels", "method/equalize", "method/refresh", "method/adam")),
 )
 _NODES = (
     *(f"{_HERE}/{name}.py" for name in ("nodes", "local_steps", "local_rivals")),
-    *(f"lowrank_core/{name}.py" for name in ("comm/codec", "method/muon", "method/outer", "planning/syncs")),
+    *(f"lowrank_core/{name}.py" for name in ("codecs/levels", "method/muon", "method/outer", "planning/syncs")),
 )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.comm import codec
-from lowrank_core.comm.codec import BLOCK, SCALE_BYTES, wire_bytes
+from lowrank_core.codecs import levels
+from lowrank_core.codecs.levels import BLOCK, SCALE_BYTES, wire_bytes
 from lowrank_core.method.adam import adam_direction
 from lowrank_core.method.equalize import equalizer, track_energy
 from lowrank_core.method.refresh import orthonormalize
@@ -41,7 +41,7 @@ class Rival(Contestant):
             arrived = blocks.abs().mean(1, keepdim=True).bfloat16().float().copysign(blocks)
         else:
             self.bytes_sent += wire_bytes(values.numel(), bits)
-            arrived = codec.decode(codec.encode(blocks, bits), bits, values.dtype)
+            arrived = levels.decode(levels.encode(blocks, bits), bits, values.dtype)
         return arrived.flatten()[: values.numel()].view_as(values)
 
     def exchange(self) -> None:

@@ -1,0 +1,1 @@
+"""Codecs turn blocks of numbers into the bytes that cross the link, and back."""

@@ -1,0 +1,60 @@
+"""Under DDP, scripts save the optimizer on one rank. So a node's first rank keeps a copy of the others' shares."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lowrank_core.comm.agreement import gather_json_in
+from lowrank_core.comm.buckets import buckets_of
+from lowrank_core.comm.collectives import all_to_all
+from lowrank_core.devices import stream_api
+from lowrank_core.layout.shard import Layout, Shard
+
+from .offload import Offload
+from .strategy import RESIDUAL, Fields
+
+
+class Mirror:
+    """It has every field but the residual, which is as large as the model and which a run can do without."""
+
+    def __init__(self, layout: Layout, fields: Mapping[Shard, Fields]) -> None:
+        """Collective in the node."""
+        self._topology, self._device = layout.topology, layout.device
+        self._keys = [(shard, name) for shard, its_fields in fields.items() for name in its_fields if name != RESIDUAL]
+        self._shares = [fields[shard][name][1] for shard, name in self._keys]
+        self._lengths = gather_json_in(layout.topology.neighbours, [len(share) for share in self._shares])
+        self._buckets = buckets_of([sum(lengths) for lengths in zip(*self._lengths)])
+        self._sizes = [[sum(lengths[i] for i in bucket) for lengths in self._lengths] for bucket in self._buckets]
+        self._copies: dict[int, Tensor] = {}
+
+    def refresh(self, offload: Offload) -> None:
+        """Collective in the node."""
+        group, me = self._topology.fast, self._topology.local_rank
+        assert group is not None
+        for number, (bucket, sizes) in enumerate(zip(self._buckets, self._sizes)):
+            shares = []
+            for index in bucket:
+                with offload.on_device(self._shares[index], write_back=False) as share:
+                    shares.append(share if share is self._shares[index] else share.clone())
+            sent = [sizes[me]] + [0] * (len(sizes) - 1)
+            arrived = all_to_all(torch.cat(shares), sent, sizes if me == 0 else [0] * len(sizes), group)
+            if me == 0:
+                if number not in self._copies:
+                    self._copies[number] = offload.zeros((len(arrived),), arrived.dtype)
+                self._copies[number].copy_(arrived, non_blocking=True)
+
+    def whole_fields(self) -> dict[tuple[Shard, str], Tensor]:
+        """Return the node's whole state in host memory, on its first rank. It does not communicate."""
+        wholes = {}
+        stream_api(self._device).synchronize(self._device)
+        for number, copy in self._copies.items():
+            bucket = self._buckets[number]
+            runs = copy.cpu().split([lengths[index] for lengths in self._lengths for index in bucket])
+            for place, index in enumerate(bucket):
+                own, *others = runs[place :: len(bucket)]
+                current = self._shares[index].cpu()
+                was_zeroed = own.any() and not current.any()  # The script has done that on all ranks, since the step.
+                whole = torch.cat([current, *others])
+                wholes[self._keys[index]] = whole.zero_() if was_zeroed else whole
+        return wholes

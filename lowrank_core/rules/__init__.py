@@ -1,0 +1,1 @@
+"""Rules turn a gradient into a change of the weights. Both strategies use them."""
