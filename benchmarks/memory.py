@@ -27,10 +27,12 @@ def main() -> None:
     )
     unsharded = peak(model, 1, Setup("zero0", dense=True))
     layouts: list[tuple[str, int, dict[str, bool]]] = [("zero2", 1, {}), ("zero2", 1, {"residual": False})]
-    layouts += [("zero2", 2, {}), ("zero2", 4, {}), ("zero3", 2, {}), ("fsdp2", 2, {})]
+    layouts += [("zero2", 2, {}), ("zero2", 4, {}), ("zero3", 2, {}), ("fsdp2", 2, {}), ("fsdp1", 2, {})]
+    layouts += [("zero1", 2, {}), ("ddp", 1, {}), ("ddp", 2, {}), ("fsdp2", 1, {})]
     for backend, size, settings in layouts:
         ours = peak(model, 2 * size, Setup(backend, {"node_size": size} | settings))
-        dense = peak(model, size, Setup(backend, dense=True)) if size > 1 else unsharded
+        is_zero0 = size == 1 and backend.startswith("zero")
+        dense = unsharded if is_zero0 else peak(model, size, Setup(backend, dense=True))
         muon = None if settings else peak(model, 2 * size, Setup(backend, {"node_size": size, "rule": "muon"}))
         rows.append(
             {

@@ -85,7 +85,7 @@ def partition_group(topology: Topology, settings: Settings) -> Group:
 
 
 def is_partitioned_in_nodes(param: Tensor) -> bool:
-    """By lowrank, and over fewer than all ranks."""
+    """Return whether lowrank has partitioned the parameter, and over fewer than all ranks."""
     group = _deepspeed.partition_group_of(param) if _deepspeed.is_partitioned(param) else None
     return group is not None and group in _node_groups and group.size() < world_size()
 

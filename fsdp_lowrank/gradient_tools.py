@@ -36,7 +36,7 @@ def _clip_by_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Of a part of an optimizer's parameters, or by another norm, each rank clips the gradient that it has."""
+    """Given only some of an optimizer's parameters, or another norm, each rank clips the gradient that it has."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     optimizers = _optimizers_within(params) if float(norm_type) == 2 else []
     if not optimizers:

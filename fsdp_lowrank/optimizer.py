@@ -61,7 +61,7 @@ class WrappedOptimizer(LowRankOptimizer):
         if norm_type != 2:
             raise LowRankError(f"The averaged gradient has only its 2-norm, and none for norm_type={norm_type}.")
         layout, norm = self.engine.layout, self.stats.grad_norm
-        if not self._has_taken_this_step() and not (self._overflowed and self.engine.pending is None):
+        if not self._drops.has_ended_step(self.engine) and not (self._overflowed and self.engine.pending is None):
             self._max_norm = float(max_norm) if 0 < max_norm < math.inf else None
             averages = self._prepare()
             norm, self._max_norm = averages.norm, None

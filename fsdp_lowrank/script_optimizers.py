@@ -52,7 +52,7 @@ class Companion(WrappedOptimizer):
         has_new_gradients = optimizer in self._have_stepped or self._stepped_at != self.engine.arrivals
         if has_new_gradients and not was_skipped_by_scaler:
             self._have_stepped, self._stepped_at = [], self.engine.arrivals
-            if not self._has_taken_this_step():
+            if not self._drops.has_ended_step(self.engine):
                 self._begin_commit()
                 self._is_committing = True
             if self.step_was_skipped:
@@ -64,7 +64,7 @@ class Companion(WrappedOptimizer):
             self._is_committing = False
             self._end_commit()
             self.engine.layout.gradients.keep_spent()
-        self._ended_by_a_drop = None
+        self._drops.note_step()
 
     def _would_drop_a_step(self, zeroed: Any) -> bool:
         return not self._is_committing and super()._would_drop_a_step(zeroed)
@@ -133,7 +133,7 @@ class Hooks:
         depth, self._depth = self._depth, 0  # No hook follows a step that raises.
         if self._is_a_step and self._companion is None:
             refuse_dense_step(optimizer)
-        if self._is_a_step and self._companion is not None and self._companion in watch.ATTACHED:
+        if self._is_a_step and self._companion is not None and not self._companion.is_detached:
             self._companion.before_update(optimizer)
         self._depth = depth
 
@@ -173,7 +173,7 @@ class Hooks:
     def _load_pieces(self, optimizer: Optimizer) -> None:
         if self._state_before_load is not None:
             optimizer.state, self._state_before_load = self._state_before_load, None
-        if self._companion is not None and self._companion in watch.ATTACHED and self.loaded:
+        if self._companion is not None and not self._companion.is_detached and self.loaded:
             loaded, self.loaded = self.loaded, None
             self._companion.load_pieces(loaded)
 

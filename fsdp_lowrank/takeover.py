@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowrank_core import LowRankError, watch
 from lowrank_core.comm.agreement import gather_json, on_every_rank
-from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.groups import GROUP_SETTINGS
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.settings import read_settings
 

@@ -25,13 +25,13 @@ class Tiling:
         self._rows = rows = tiles[me][0]
         team = [rank for rank, tile in enumerate(tiles) if tile[0] == rows]
         self._shares = {rank: even_share(rows.length, len(team), index) for index, rank in enumerate(team)}
-        """Of the team's rows."""
+        """Each rank's share of the team's rows."""
         self.has_whole_rows = all(_sizes(tile)[1:] == list(shape[1:]) for tile in tiles if tile[0].length)
         """The same on every rank."""
 
     @property
     def tile_span(self) -> Span:
-        """Of a tile that has whole rows."""
+        """Return the elements of this rank's tile, if that has whole rows."""
         return self._elements(self._rows)
 
     @property

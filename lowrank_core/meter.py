@@ -27,7 +27,7 @@ class Meter:
         self._began, self._is_in_step = time.perf_counter(), False
         self._losses: list[Tensor] = []
         self._step: int | None = None
-        """Of the file's last row."""
+        """The step of the file's last row."""
         self._totals = dict.fromkeys(TOTALS, 0.0)
 
     def watch(self, model: nn.Module, layout: Layout) -> None:

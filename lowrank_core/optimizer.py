@@ -1,7 +1,7 @@
 """The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,39 +14,23 @@ from . import trainers, watch
 from ._torch import load_with_hooks, state_dict_with_hooks
 from .announce import announce, check_release
 from .binding import Binding, LayOut
-from .choices import class_of
 from .comm.agreement import gather_json, on_every_rank, require_agreement
-from .comm.collectives import world_rank, world_size
+from .comm.collectives import world_size
+from .drops import Drops
 from .engine.engine import Engine
 from .engine.pending import Averages
 from .engine.vote import Intent
 from .errors import LowRankError
+from .groups import check_group, group_defaults
 from .layout.shard import Layout
 from .meter import Meter
 from .patches import LIBRARY_PATCHES
-from .settings import Settings, check_muon_options, read_settings
+from .settings import read_settings
 from .stats import Stats
 from .storage import pieces, state_dicts
 from .visible_state import VisibleState
 
-GROUP_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 OWN_TO_A_NODE = ("offload", "metrics")
-ADAMW_OPTIONS = {"amsgrad": False, "maximize": False, "differentiable": False}
-ADAMW_OPTIONS |= {"bias_correction": True, "decoupled_weight_decay": True}
-"""Each with the only value that lowrank can honour."""
-
-
-def group_defaults(settings: Settings, rule: str | None = None) -> dict[str, Any]:
-    """Return the keys that a parameter group has, under the settings' rule or another."""
-    defaults = {key: getattr(settings, key) for key in GROUP_SETTINGS}
-    defaults |= {"momentum": settings.momentum} if (rule or settings.rule) == "muon" else {}
-    return defaults | class_of("rule", rule or settings.rule).options
-
-
-def check_adamw_options(group: Mapping[str, Any]) -> None:
-    for key, only in ADAMW_OPTIONS.items():
-        if group.get(key, only) != only:
-            raise LowRankError(f"lowrank cannot take the place of an AdamW with {key}={group[key]}. Leave it out.")
 
 
 class LowRankOptimizer(torch.optim.Optimizer):
@@ -59,32 +43,19 @@ class LowRankOptimizer(torch.optim.Optimizer):
         check_release("torch", torch.__version__)
         self.settings = read_settings(settings)
         self._binding: Binding | None = None
-        self._is_detached = False
+        self.is_detached = False
         self._max_norm: float | None = None
         self._loss_scale: float | None = None
         self._saved: state_dicts.Pieces = {}
         """For the next `state_dict`, in the place of this rank's own piece."""
         self._visible_state = VisibleState(self._holder_of)
-        self._arrivals_at_forward = -1
-        self._ended_by_a_drop: tuple[int, bool] | None = None
-        """If zero_grad has ended the last step: the gradients that had arrived, and whether other ranks stepped."""
+        self._drops = Drops()
         self.step_was_skipped = False
         super().__init__(params, group_defaults(self.settings))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """On every rank. Its parameters are trained from the next `step` on."""
-        if misplaced := sorted(
-            (param_group.keys() & asdict(self.settings).keys()) - {*GROUP_SETTINGS, "momentum", "rule"}
-        ):
-            raise LowRankError(
-                f"A parameter group sets {misplaced[0]!r}, but only {', '.join(GROUP_SETTINGS)} and rule can differ "
-                "between groups. Pass it to the optimizer; the 'dense' patterns choose what is not compressed."
-            )
-        checked = {key: value for key, value in param_group.items() if key in (*GROUP_SETTINGS, "rule")}
-        read_settings({key: value for key, value in checked.items() if not torch.is_tensor(value)})
-        check_adamw_options(param_group)
-        if param_group.get("rule", self.settings.rule) == "muon":
-            check_muon_options(param_group)
+        check_group(param_group, self.settings)
         super().add_param_group(param_group)
         for key, value in group_defaults(self.settings, param_group.get("rule")).items():
             param_group.setdefault(key, value)
@@ -105,7 +76,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def binding(self) -> Binding:
         """Return the binding, for a caller that is about to communicate."""
         has_successor = self not in watch.ATTACHED and watch.training(watch.parameters_of(self))
-        if self._is_detached or has_successor:
+        if self.is_detached or has_successor:
             raise LowRankError(
                 "This optimizer has let go of its model, by detach() or because a newer one was made for the model. "
                 "A model has one: use the newer, or make another and load this one's state_dict() into it."
@@ -177,7 +148,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
         `stats` and `state_dict` can still be read.
         """
-        self._is_detached = self._binding is not None
+        self.is_detached = self._binding is not None
         self.make_way()
 
     def make_way(self) -> None:
@@ -204,9 +175,9 @@ class LowRankOptimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
-        if not self._has_taken_this_step():
+        if not self._drops.has_ended_step(self.engine):
             self._commit()
-        self._ended_by_a_drop = None
+        self._drops.note_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -215,11 +186,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     @contextmanager
     def zeroing(self, params: Collection[Tensor], set_to_none: bool = True) -> Iterator[None]:
-        """For a block that zeroes these gradients. If that drops a whole step's, it is collective, and ends the step.
-
-        A script that tests its gradients by hand sees other values on each node, so one node alone may skip `step()`.
-        The others are waiting there, and would miss it.
-        """
+        """For a block that zeroes these gradients. If that drops a whole step's, it is collective and ends it."""
         drops_step = self._would_drop_a_step(set(params))
         if drops_step:
             self.engine.pending_step().before_drop()
@@ -234,7 +201,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
         self._notice_a_drop()
         if self.engine.pending is None:
             self.follow_state()
-        self._arrivals_at_forward, self._ended_by_a_drop = self.engine.arrivals, None
+        self._drops.note_forward(self.engine)
         self.engine.before_forward()
 
     def follow_state(self) -> None:
@@ -250,23 +217,12 @@ class LowRankOptimizer(torch.optim.Optimizer):
         return self
 
     def _would_drop_a_step(self, zeroed: Collection[Tensor]) -> bool:
-        if self not in watch.ATTACHED or (pending := self.engine.pending) is None:
-            return False
-        remaining = (
-            shard for shard in self.engine.shards if shard.param not in zeroed and shard.param.grad is not None
-        )
-        return self.engine.layout.gradients.are_visible and pending.is_whole and not any(remaining)
+        return self in watch.ATTACHED and self._drops.would_end_step(self.engine, zeroed)
 
     def _notice_a_drop(self) -> None:
         """The script may have set every `.grad` to None by hand."""
         if self._would_drop_a_step(()) and self.engine.pending_step().had_gradients:
             self._commit(skips=True)
-
-    def _has_taken_this_step(self) -> bool:
-        """Return whether zero_grad has ended the step that the script is still in."""
-        if self._ended_by_a_drop is None or self._ended_by_a_drop[0] != self.engine.arrivals:
-            return False
-        return self._ended_by_a_drop[1] or all(shard.param.grad is None for shard in self.engine.shards)
 
     def _take_hold(self) -> None:
         if self not in watch.ATTACHED:
@@ -284,8 +240,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
         binding = self.binding
         self._take_hold()
         self.follow_state()
-        # Weights must not change between a forward pass and its backward pass.
-        vetoes = skips and self._arrivals_at_forward == self.engine.arrivals
+        vetoes = skips and self._drops.must_veto(self.engine)
         rates = tuple(float(group.get("lr") or 0) for group in self._hyperparameters())
         averages = binding.prepare(Intent(self._clip_limit(), self._loss_scale, commits, skips, vetoes, rates=rates))
         self.show_state()
@@ -301,18 +256,12 @@ class LowRankOptimizer(torch.optim.Optimizer):
         engine, vote = self.engine, averages.vote
         self._loss = self.meter.take_loss(engine.pending_step().unscaled_by * (self._loss_scale or 1.0))
         self._is_a_step = vote.has_gradient and not vote.all_skip
-        self._ended_by_a_drop = (engine.arrivals, not vote.all_skip) if skips else None
         engine.begin_commit(averages, self._hyperparameters())
         self.step_was_skipped = self._is_a_step and engine.last_update is None
         if engine.last_update is not None and not self.script_optimizers:
             self.binding.own.step(*engine.last_update)
-        if skips and not vote.all_skip:
-            warnings.warn(
-                f"Rank {world_rank()} has dropped a step's gradients, and other ranks have called step(). That was "
-                "this rank's step too, to which it added nothing. To drop a batch and take another in the same step, "
-                "run its backward pass under no_sync.",
-                stacklevel=1,
-            )
+        if skips:
+            self._drops.note_drop(engine, vote)
         if not vote.has_gradient and not skips:
             warnings.warn(
                 "optimizer.step() found no gradient on any rank, and changed nothing. Call it after backward(), with "
@@ -410,7 +359,6 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the groups and this rank's state, and no model."""
-        unattached = {"_binding": None, "_is_detached": False, "_max_norm": None, "_loss_scale": None}
-        unattached |= {"_ended_by_a_drop": None}
+        unattached = {"_binding": None, "is_detached": False, "_max_norm": None, "_loss_scale": None}
         own = {"settings": self.settings, "step_was_skipped": self.step_was_skipped, "_saved": self.saved_pieces()}
-        return super().__getstate__() | unattached | own
+        return super().__getstate__() | unattached | own | {"_drops": Drops()}

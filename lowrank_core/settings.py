@@ -95,7 +95,7 @@ class Settings:
     site_timeout: float = 10.0
     """Seconds for which one site may hold the others back."""
     site_tokens: int | None = None
-    """Of one step, where they cannot be counted."""
+    """The tokens of one step, where they cannot be counted."""
 
     node_size: int | None = None
     """Ranks that share a fast link."""

@@ -8,11 +8,11 @@ class Pace(NamedTuple):
     """How one step went, by this rank's clock."""
 
     seconds: float = 0.0
-    """From its first forward pass."""
+    """They are counted from the step's first forward pass."""
     tokens: int = 0
-    """Of the whole job, if all ranks have as many as this one. 0 if they could not be counted."""
+    """The whole job's, if all ranks have as many as this one. It is 0 if they could not be counted."""
     waiting_seconds: float = 0.0
-    """For other nodes."""
+    """How long this rank waited for other nodes."""
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -35,13 +35,13 @@ class Stats:
     dense_bytes: float = 0.0
     """What a dense all-reduce would have sent, plus the same gathers."""
     grad_norm: float = 0.0
-    """Of the last step's averaged gradient, before clipping."""
+    """The norm of the last step's averaged gradient, before clipping."""
     captured: dict[str, float] = field(default_factory=dict)
     """For each matrix, an estimate of the share of its gradient that a basis catches."""
     rejected_syncs: int = 0
     """With local steps, those that were left out because a node's delta was an outlier."""
     sites: int = 1
-    """That took part in the last sync."""
+    """How many sites took part in the last sync."""
     run_steps: int = 0
     """At a site, the step that the run is at. A site that is slow, or came late, has taken fewer itself."""
     last_step: Pace = field(default=Pace(), compare=False)

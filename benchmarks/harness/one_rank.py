@@ -12,9 +12,9 @@ from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.engine import Engine
 from lowrank_core.engine.parts import Parts, Role
 from lowrank_core.engine.vote import Intent
+from lowrank_core.groups import group_defaults
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
 from lowrank_core.layout.taken import TakenGradients
-from lowrank_core.optimizer import group_defaults
 from lowrank_core.patches import Patches
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.selection import Parameter

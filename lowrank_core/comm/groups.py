@@ -55,7 +55,7 @@ class Reservation:
         self._groups.holder = weakref.ref(self)
         self._groups.reservations += 1
         self.name = f"{index}.{self._groups.reservations}"
-        """The same on every rank, and different for each reservation of these ranks."""
+        """The same on every rank, and different for each reservation of these groups."""
 
     def set_busy(self, busy: bool) -> None:
         """Groups that are left with unfinished collectives are never used again."""

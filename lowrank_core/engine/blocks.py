@@ -28,12 +28,12 @@ class Block(NamedTuple):
 
     @property
     def is_first(self) -> bool:
-        """Among the blocks of these matrices."""
+        """Return whether it is the first among the blocks of these matrices."""
         return self.rows.start == self.shard.rows(self.columns).start
 
     @property
     def held(self) -> Span:
-        """Less than `elements` where the shard begins or ends inside a row."""
+        """Return what this rank holds of `elements`, which is less where the shard begins or ends inside a row."""
         return self.elements.overlap(self.shard)
 
 

@@ -50,6 +50,7 @@ class Engine:
         self.mirror = Mirror(self.layout, strategy.fields()) if self.layout.is_saved_by_one_rank else None
         self.last_update: tuple[float, Sequence[Hyperparameters]] | None = None
         """The factor on the gradients and the groups of the last step, unless that was skipped."""
+        self._counts_as_a_step = False
         self.layout.gradients.subscribe(self._gradient_arrived)
 
     @property
@@ -105,8 +106,10 @@ class Engine:
         """This is the first half of `commit`. A script's own optimizer steps between the two."""
         pending, vote, stats = self.pending_step(), averages.vote, self.stats
         self.last_update = None
+        self._counts_as_a_step = self.strategy.counts_as_a_step(vote)
         try:
-            self.strategy.begin_step(groups)
+            if self._counts_as_a_step:
+                self.strategy.begin_step(groups)
         except Exception:
             self.forget_step()
             raise
@@ -127,8 +130,10 @@ class Engine:
             stats.dense_bytes += self.plan.all_reduce_bytes * sent_per_byte(max(2, self.link.nodes))
 
     def end_commit(self) -> None:
-        self.strategy.end_step(self.last_update is not None)
-        self.state_changed()
+        if self._counts_as_a_step:
+            self.strategy.end_step(self.last_update is not None)
+        if self.last_update is not None:
+            self.state_changed()
         self.layout.gradients.mark_spent()
         self.forget_step()
 
@@ -176,7 +181,7 @@ class Engine:
 
     def follow(self, old: "Engine") -> None:
         """Go on with the run of the engine that this one replaces."""
-        self.parts.stats = old.stats
+        self.parts.stats, self.arrivals = old.stats, old.arrivals
         self.resume(old.stats, old.expected_clip, old.expected_loss_scale, old.peak_norm)
         self.forecast.resume(old.forecast.recent_passes)
         self.parts.buffers.add_changing(old.parts.buffers.changing)

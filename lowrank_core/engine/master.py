@@ -30,7 +30,7 @@ class MasterWeights:
         for shard in filter(_is_rounded, small):
             self.remainders[shard] = torch.zeros(shard.weight_span.length, dtype=torch.float32, device=workspace.device)
         self._checksums: dict[Shard, Tensor] = {}
-        """Of the weights that the remainders belong to, once someone may have loaded others."""
+        """They are taken of the weights that the remainders belong to, once someone may have loaded others."""
         self._awaits_weights = False
 
     def before_weights_are_loaded(self) -> None:
@@ -50,13 +50,13 @@ class MasterWeights:
             remainder.mul_((checksum(shard.weight()) == before).to(remainder.device))
 
     def read(self, shard: Shard) -> Tensor:
-        """A copy of this rank's span, in host memory."""
+        """Return a copy of this rank's span, in host memory."""
         self._workspace.offload.wait()
         weight = shard.weight().to("cpu", copy=True)
         return self.remainders[shard].cpu() + weight if shard in self.remainders else weight
 
     def value(self, shard: Shard, span: Span) -> Tensor:
-        """The elements `span` on the device, not to be changed."""
+        """Return the elements `span` on the device, not to be changed."""
         local, offload = span.within(shard.weight_span), self._workspace.offload
         with offload.on_device(local.of(shard.weight()), write_back=False) as weight:
             if shard not in self.remainders:
@@ -73,7 +73,7 @@ class MasterWeights:
 
     @contextmanager
     def changing(self, shard: Shard, span: Span) -> Iterator[Tensor]:
-        """The elements `span` of a large weight on the device, to change in place."""
+        """Give the elements `span` of a large weight on the device, to change in place."""
         local, offload = span.within(shard.weight_span), self._workspace.offload
         with offload.on_device(local.of(shard.weight())) as weight:
             if shard not in self.remainders:
@@ -87,7 +87,7 @@ class MasterWeights:
 
     @contextmanager
     def changing_all(self, shards: Sequence[Shard]) -> Iterator[Tensor]:
-        """This rank's spans of small weights of one dtype, end to end on the device, to change in place."""
+        """Give this rank's spans of small weights of one dtype, end to end on the device, to change in place."""
         weights, lengths = [shard.weight() for shard in shards], [shard.weight_span.length for shard in shards]
         remainders = [self.remainders[shard] for shard in shards if shard in self.remainders]
         joined = torch.cat(weights).to(self._workspace.device)

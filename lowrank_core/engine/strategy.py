@@ -17,6 +17,7 @@ from lowrank_core.spans import Span
 
 from .parts import Parts
 from .poll import Ballot, Poll
+from .vote import Vote
 
 RESIDUAL = "residual"
 Fields = dict[str, tuple[Span, Tensor]]
@@ -84,7 +85,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def end_step(self, was_applied: bool) -> None:
-        """Collective. It follows every step, whether or not that was skipped."""
+        """Collective. `was_applied` is False for a step that was skipped."""
 
     @abstractmethod
     def fields(self) -> dict[Shard, Fields]: ...
@@ -112,6 +113,10 @@ class Strategy(ABC):
 
     def count_bytes(self, sent: Counter[str]) -> None:  # noqa: B027
         """Add what went over `step_link` to the stats, if that crosses between nodes."""
+
+    def counts_as_a_step(self, vote: Vote) -> bool:
+        """Return whether `begin_step` and `end_step` are to be called. It is asked once for each vote that commits."""
+        return True
 
     def begin_step(self, groups: Sequence[Hyperparameters]) -> None:  # noqa: B027
         """Collective in the node."""

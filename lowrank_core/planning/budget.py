@@ -22,11 +22,11 @@ DENSE_BITS, NORM_BITS = 16, 8
 FREE_RANK, FREE_SIDE = 128, 1024
 """Without a stated budget, the cap on the rank of a matrix whose shorter side is at most this long."""
 GROWTH, EMBEDDING_GROWTH = 1 / 8, 1 / 2
-"""Of the cap, with each further row. Most of what a wide model loses to the cap, it loses in embeddings and head."""
+"""The cap grows by this with each further row. A wide model loses most to the cap in its embeddings and its head."""
 MARGIN = 0.99
 """The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
 OVERSAMPLING = 5
-"""Of the published recipe's sketches."""
+"""The published recipe's sketches have this many more columns than the rank."""
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.comm.collectives import world_rank
+from lowrank_core.comm.topology import machines
 from lowrank_core.errors import LowRankError
 
 from .files import DamagedFile, UnusableSave, read_file, verify_checksum
@@ -65,15 +68,26 @@ def highest_save_id(folder: Path) -> int:
 
 def next_place_among(root: Path) -> int:
     """Collective. Return a number above that of every save in a folder of `root`, whatever the clocks say."""
-    first_files = [path for folder in sorted(root.glob("*/")) for path in _final_files(folder)[:1]]
-    return 1 + max(gather_json(max([0, *share_out(first_files, place_of)[world_rank()]])))
+    is_first_on_its_machine = world_rank() in accumulate(machines(), initial=0)
+    folders = root.glob("*") if is_first_on_its_machine else ()
+    places = [place_of(path) for folder in folders for path in _final_files(folder)[:1]]
+    return 1 + max(gather_json(max(places, default=0)))
 
 
 def place_of(path: Path) -> int:
     """Return the place of a file's save in the order of those beside it. One that does not say comes first."""
     try:
+        status = path.stat()
+    except OSError:  # Old saves are deleted while a run goes on.
+        return 0
+    return _place_in(path, status.st_ino, status.st_mtime_ns)
+
+
+@cache
+def _place_in(path: Path, *identity: int) -> int:
+    try:
         return read_file(path)["lowrank"].get("place", 0)
-    except (LowRankError, KeyError):
+    except (LowRankError, KeyError, TypeError):
         return 0
 
 

@@ -81,20 +81,20 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
             raise LowRankError(f"Rank {world_rank()} was given no state of lowrank's. {SAME_CHECKPOINT}")
         for piece in pieces:
             check_version(piece)
-        pieces = list(map(migrations.upgrade, pieces))
+        version, pieces = pieces[0]["format_version"], list(map(migrations.upgrade, pieces))
         facts = [json.loads(piece["facts"]) for piece in pieces]
         if len(set(map(saved_step, facts))) > 1:
             raise LowRankError("The state is of ranks at different steps. Load what all ranks saved at one step.")
         places = saved_places(binding, facts[0])
     require_agreement({"the step of the checkpoint": saved_step(facts[0])}, SAME_CHECKPOINT)
     differs = any(gather_json(places != binding.places or not binding.is_open))
-    if differs:
+    if differs or any(gather_json(version < FORMAT_VERSION)):
         abandon_any_step(binding)
     with binding.trying(places) if differs else nullcontext():
         if isinstance(binding.engine.strategy, LocalSteps):
             fill_local(binding.engine, pieces, facts, partial(abandon_any_step, binding))
         else:
-            _fill(binding, pieces, facts)
+            _fill(binding, migrations.fit_to(binding.engine.layout, pieces, version), facts)
     load_other_state(binding, pieces, facts)
     binding.engine.state_changed()
 

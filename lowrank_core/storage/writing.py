@@ -68,7 +68,7 @@ class Save:
         self._ranks = world_size()
         self._written: Future[None] = Future()
         self._verdict: Future[bool] = Future()
-        """From `wait`: whether all ranks have written their drafts."""
+        """`wait` sets it to whether all ranks have written their drafts."""
         self.whole: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(dict(files), then), name="lowrank save")
         self._thread.start()

@@ -6,7 +6,7 @@ from typing import Any
 from lowrank_core import LowRankError
 from lowrank_core.deepspeed_config import MUON_NAME, NAME, lookup, refused_keys
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, without_adam_keys
-from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.groups import GROUP_SETTINGS
 from lowrank_tools.training.config_file import section, without_auto
 from lowrank_tools.training.models import PRESETS
 

@@ -19,7 +19,7 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
-from lowrank_core.optimizer import GROUP_SETTINGS
+from lowrank_core.groups import GROUP_SETTINGS
 from lowrank_core.settings import read_settings
 from lowrank_core.storage.writing import Save
 

@@ -80,3 +80,48 @@ class StoredRun:
             set_state_dict(
                 self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
             )
+
+
+SCRIPTS_OPTIMIZERS = {
+    "AdamW": lambda model: [torch.optim.AdamW(model.parameters(), lr=0.01)],
+    "SGD": lambda model: [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)],
+    "Muon and AdamW": lambda model: [
+        torch.optim.Muon(model.layers.parameters(), lr=0.02),
+        torch.optim.AdamW([*model.embedding.parameters(), *model.head.parameters()], lr=0.01),
+    ],
+}
+SCRIPTS = [(name, route) for name in SCRIPTS_OPTIMIZERS for route in ("state_dict", "distributed_checkpoint")]
+SCRIPTS += [("sharded across nodes", "state_dict")]
+
+
+class StoredScript(StoredRun):
+    """A script under `enable`, saved by version 2. All have local steps but the one that is sharded across nodes."""
+
+    def __init__(self, name, route, seed):
+        self.route, self.model, is_flat = route, Deep(seed), name not in SCRIPTS_OPTIMIZERS
+        if is_flat or route == "distributed_checkpoint":
+            shape, names = ((4,), ("shard",)) if is_flat else ((2, 2), ("replicate", "shard"))
+            fully_shard(self.model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+        settings = {"rank": 3, "compress": ["weight"]} if is_flat else {"local_steps": 4}
+        self.block = fsdp_lowrank.enable(node_size=2, **settings)
+        self.optimizers = SCRIPTS_OPTIMIZERS["AdamW" if is_flat else name](self.model)
+        self.optimizer = self
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.model.zero_grad()
+
+    def load(self, folder):
+        if self.route == "distributed_checkpoint":
+            state = dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizers)))
+            dcp.load(state, checkpoint_id=folder)
+            set_state_dict(
+                self.model, self.optimizers, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
+            return
+        weights, *states = torch.load(folder / f"{dist.get_rank()}.pt", weights_only=True)
+        for param, weight in zip(self.model.parameters(), weights):
+            getattr(param.detach(), "to_local", param.detach)().copy_(weight)
+        for optimizer, state in zip(self.optimizers, states):
+            optimizer.load_state_dict(state)

@@ -327,6 +327,27 @@ def test_local_steps_of_version_2_go_on_as_they_would_have(ranks, tmp_path, rout
     assert losses == pytest.approx(expected, rel=0.02 if route == "deepspeed" else 1e-4)  # That one is in bf16.
 
 
+def carry_on_with_a_script(name, route, folder):
+    script = stored_runs.StoredScript(name, route, seed=1)
+    with script.block, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        script.load(folder)
+        return script.train(range(stored_runs.SAVED_AT, stored_runs.SAVED_AT + stored_runs.NEXT_STEPS))
+
+
+@pytest.mark.parametrize(("name", "route"), stored_runs.SCRIPTS)
+@pytest.mark.slow
+def test_scripts_that_version_2_saved_under_enable_go_on_as_they_would_have(ranks, tmp_path, name, route):
+    shutil.unpack_archive(FIXTURES / "version-2-scripts.tar.xz", tmp_path)
+    losses = ranks(4).run(carry_on_with_a_script, name, route, tmp_path / name / route)[0]
+    expected = json.loads((tmp_path / "losses.json").read_text())[f"{name}/{route}"]
+    if "Muon" in name:
+        # torch's Muon works in bf16. A sync now leaves before the second optimizer steps, which shows in the last loss.
+        assert losses[:-1] == pytest.approx(expected[:-1], rel=0.01) and losses[-1] < losses[-2]
+    else:
+        assert losses == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
     def begin():
         return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088))

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.comm.agreement import gather_json
+from lowrank_core.strategies.local_steps.strategy import REGULAR_DROPS
 from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import DISTINCT, cases, identical, train
 from tests.scripts import Script, mine, on
@@ -294,3 +295,20 @@ def test_with_adamws_usual_betas_the_outer_step_adds_nothing_to_a_lone_nodes_ste
     torch.testing.assert_close(
         ours, trained(lambda model: torch.optim.AdamW(model.parameters(), **ADAM)), atol=1e-4, rtol=0
     )
+
+
+def dropping_between_forward_and_backward():
+    """As a GAN's discriminator does, with the gradients that the generator's pass has left."""
+    trainee = local("ddp")
+    for step in range(20):
+        trainee.model(mine(99)).backward()
+        loss = trainee.model(mine(step))
+        trainee.optimizer.zero_grad()
+        loss.backward()
+        trainee.step()
+    assert is_same_everywhere(shared(trainee))
+    return trainee.optimizer.stats.steps, trainee.optimizer.engine.strategy.common_steps
+
+
+def test_a_loop_that_always_drops_a_pass_soon_has_one_sync_a_step(ranks):
+    assert ranks(2).run(dropping_between_forward_and_backward) == [(20, 20 + REGULAR_DROPS)] * 2

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import fsdp_lowrank
 from lowrank_tools.cli import main
@@ -30,7 +31,7 @@ def launch(script, switched_on, *arguments):
     ):
         warnings.simplefilter("always", UserWarning)
         if switched_on:
-            assert main(["run", *command]) == 0
+            assert main(["run", *(() if switched_on is True else ("--set", switched_on)), *command]) == 0
         else:
             runpy.run_path(command[0], run_name="__main__")
     return [str(warning.message) for warning in caught]
@@ -108,3 +109,33 @@ def test_torchtitan_logs_stocks_gradient_norm(machines, tmp_path):
     stock, ours = Run(*setting, tmp_path / "stock", switched_on=False), Run(*setting, tmp_path / "ours")
     print(f"at most {max(abs(own / its - 1) for own, its in zip(ours.norms, stock.norms)):.1%} from stock's norm")
     assert len(ours.norms) == STEPS and ours.norms == pytest.approx(stock.norms, rel=0.03)
+
+
+def test_with_local_steps_torchtitan_resumes_exactly_and_all_nodes_validate_and_export_one_model(machines, tmp_path):
+    flags = "--validation.enable --validation.freq 4 --validation.steps 1 --validation.dataset c4_test"
+    flags += (
+        f" --validation.dataset_path {tmp_path}/assets/data --validation.seq_len 32 --checkpoint.export_dtype bfloat16"
+    )
+    setting = machines(2, 2), "titan", f"2x2x1 {flags}"
+    ours = Run(*setting, tmp_path / "ours", "local_steps=5")
+    resumed = Run(*setting, tmp_path / "resumed", "local_steps=5", resume=ours)
+    assert resumed.losses == pytest.approx(ours.losses[SAVED_AT:], rel=1e-5) and "own weights" not in ours.warnings
+    assert_one_model(ours.folder, "validated", "ended")
+    dcp_to_torch_save(ours.folder / f"checkpoint/step-{STEPS}", tmp_path / "export.pt")
+    exported, ended = torch.load(tmp_path / "export.pt"), torch.load(ours.folder / "ended-0.pt")
+    assert all(torch.equal(exported[name], weight.bfloat16()) for name, weight in ended.items())
+
+
+def test_with_local_steps_lightning_validates_and_saves_the_shared_weights(machines, tmp_path):
+    setting = machines(2, 2), "lightning_fit", "ddp"
+    ours = Run(*setting, tmp_path / "ours", "local_steps=4")
+    assert_one_model(ours.folder, "validated", "ended")
+    saved, validated = torch.load(ours.folder / "saved.ckpt")["state_dict"], torch.load(ours.folder / "validated-0.pt")
+    assert all(torch.equal(saved[name], weight) for name, weight in validated.items())
+    resumed = Run(*setting, tmp_path / "resumed", "local_steps=4", resume=ours)
+    assert resumed.losses == pytest.approx(ours.losses[SAVED_AT:], rel=0.05) and "state dict has" not in ours.warnings
+
+
+def assert_one_model(folder, *moments):
+    for moment in moments:
+        torch.testing.assert_close(*(torch.load(folder / f"{moment}-{rank}.pt") for rank in (0, 2)), atol=0, rtol=0)

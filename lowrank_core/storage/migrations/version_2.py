@@ -3,8 +3,13 @@
 import json
 from typing import Any
 
+from lowrank_core.comm.agreement import gather_json_in
+from lowrank_core.comm.move import move
+from lowrank_core.engine.strategy import RESIDUAL
+from lowrank_core.layout.shard import Layout
 from lowrank_core.method.outliers import LARGEST_NORM
-from lowrank_core.storage.parts import Piece
+from lowrank_core.spans import Span
+from lowrank_core.storage.parts import Piece, part
 
 _RENAMED = {"first_moment": "exp_avg", "second_moment": "exp_avg_sq"}
 _OUTER_STEP = [0.8, 0.6]
@@ -41,3 +46,20 @@ def _ranks_from(stored: dict[str, Any]) -> dict[str, Any]:
     others = {key: value for key, value in stored.items() if key != "compression"}
     preset = "default" if stored["preset"] == "fine-tune" else stored["preset"]
     return others | {"bits": stored["compression"] and 8 / stored["compression"], "preset": preset, "codec": "levels"}
+
+
+def move_residuals(piece: Piece, layout: Layout) -> Piece:
+    """Collective in the node, for ranks that each load only their own piece.
+
+    Under fully sharded FSDP, version 2 gave the ranks of a node other spans of a residual than they have now.
+    """
+    residuals = {name: fields[RESIDUAL] for name, fields in piece["tensors"].items() if RESIDUAL in fields}
+    spans = {name: [each["start"], each["start"] + len(each["values"])] for name, each in residuals.items()}
+    by_rank, tensors = gather_json_in(layout.topology.neighbours, spans), dict(piece["tensors"])
+    for shard in (shard for shard in layout.shards if shard.name in residuals):
+        held, wanted = [Span(*each[shard.name]) for each in by_rank], layout.node_spans[shard.name].gradient
+        if held != wanted and sum(span.length for span in set(held)) == shard.info.numel:
+            values = residuals[shard.name]["values"][:].to(layout.device)
+            (moved,) = move([values], [held], [wanted], layout.topology.fast)
+            tensors[shard.name] = tensors[shard.name] | {RESIDUAL: part(shard.gradient_span, moved)}
+    return piece | {"tensors": tensors}

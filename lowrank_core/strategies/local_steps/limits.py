@@ -23,13 +23,17 @@ class DeltaLimits:
         self._left_behind = [0.0] * len(parts)
         self._steps = [0.0] * len(parts)
         self._decay = [0.0] * len(parts)
+        self._last_step = [(0.0, 0.0)] * len(parts)
 
     def add_step(self, bounds: Mapping[str, StepBound]) -> None:
         """Allow for one more step. `bounds` has every trained parameter."""
         for index, part in enumerate(self._parts):
             pairs = [(bounds[fragment.name], fragment.span.length) for fragment in part]
-            self._steps[index] += math.hypot(*(bound.length * min(numel, bound.rank) ** 0.5 for bound, numel in pairs))
-            self._decay[index] += max((bound.decay for bound, _ in pairs), default=0.0)
+            length = math.hypot(*(bound.length * min(numel, bound.rank) ** 0.5 for bound, numel in pairs))
+            decay = max((bound.decay for bound, _ in pairs), default=0.0)
+            self._steps[index] += length
+            self._decay[index] += decay
+            self._last_step[index] = length, decay
 
     def limit(self, part: int, weights_norm: Tensor) -> Tensor:
         """Return the limit for a delta that is measured now. `weights_norm` is that of the part's shared weights."""
@@ -37,8 +41,11 @@ class DeltaLimits:
         return (weights_norm * (MARGIN * self._decay[part] + ROUNDING) + from_steps).clamp_max(LARGEST_NORM)
 
     def sync_left(self, part: int) -> None:
-        """Count the steps anew, from the moment at which the delta was measured. Call `sync_ended` later."""
-        self._steps[part] = self._decay[part] = 0.0
+        """Count the steps anew, from the moment at which the delta was measured. Call `sync_ended` later.
+
+        The last step counts again, since a script's second optimizer takes it after the sync has left.
+        """
+        self._steps[part], self._decay[part] = self._last_step[part]
 
     def sync_ended(self, part: int, left_behind: float) -> None:
         """`left_behind` is the most that can remain of the delta that was measured."""

@@ -12,6 +12,7 @@ from lowrank_core.comm.topology import Topology
 from lowrank_core.engine.parts import Parts
 from lowrank_core.engine.poll import Ballot, Poll
 from lowrank_core.engine.strategy import Attempt, Fields, Strategy, Update
+from lowrank_core.engine.vote import Vote
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.message import Message
@@ -23,6 +24,8 @@ from .script import momentum_in, rule_like
 from .shared import SharedWeights
 from .syncs import Syncs
 from .updates import node_updates
+
+REGULAR_DROPS = 8
 
 
 class _NodeNorm(Attempt):
@@ -63,7 +66,8 @@ class LocalSteps(Strategy):
         """Whether the model's weights are the shared ones, as before the first step. A script may still edit them."""
         self.set_aside: dict[Shard, Tensor] = {}
         """The node's own weights, in host memory, while the model may hold others."""
-        self._shows_shared = False
+        self._syncs_owed = self._steps_with_drops = 0
+        self._shows_shared = self._has_dropped = False
         self._checksums: dict[Shard, Tensor] = {}
         """They are taken of the node's own weights, once someone may have loaded others."""
 
@@ -87,8 +91,22 @@ class LocalSteps(Strategy):
     def new_attempt(self, poll: Poll, factor: float, only_norm: bool) -> Attempt:
         return _NodeNorm(self.parts, poll, factor)
 
+    def counts_as_a_step(self, vote: Vote) -> bool:
+        """A dropped step has its sync, since the other nodes may have taken that step.
+
+        A loop that drops finite gradients before every step, as a GAN's does, does so on all nodes, and needs none.
+        """
+        if not vote.all_skip:
+            self._steps_with_drops = self._steps_with_drops + 1 if self._has_dropped else 0
+        self._has_dropped = vote.all_skip
+        if vote.all_skip and not vote.overflowed and self._steps_with_drops >= REGULAR_DROPS:
+            return False
+        self._syncs_owed += 1
+        return not vote.intent.vetoes
+
     def begin_step(self, groups: Sequence[Hyperparameters]) -> None:
         if self._shows_shared:
+            self._syncs_owed -= 1
             raise LowRankError("optimizer.step() was called inside shared_weights(). Train outside that block.")
         if self.shared.outer is None:
             self.shared.choose_outer_step(self._node_momentum(groups))
@@ -115,7 +133,9 @@ class LocalSteps(Strategy):
         with self.parts.workspace.arithmetic():
             if not self._updates:
                 self.layout.fetch_weights()
-            self.syncs.advance(self.parts.stats)
+            while self._syncs_owed:
+                self._syncs_owed -= 1
+                self.syncs.advance(self.parts.stats)
             self.parts.share_weights()
 
     def fields(self) -> dict[Shard, Fields]:
@@ -135,6 +155,8 @@ class LocalSteps(Strategy):
     @torch.no_grad()
     def synchronize(self) -> None:
         self.take_own_weights_back()
+        if self._syncs_owed and not self.is_level:
+            self.end_step(was_applied=False)
         if self.is_level:
             return
         with self.parts.workspace.arithmetic():

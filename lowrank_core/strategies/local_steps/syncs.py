@@ -62,7 +62,7 @@ class Sync:
 
     @cached_property
     def outcome(self) -> Outcome:
-        """Waits for the other nodes, with no collective in this one."""
+        """Wait for the other nodes, with no collective in this one."""
         assert self.wait is not None
         return self.wait()
 
@@ -75,7 +75,7 @@ class Syncs:
         self.changing_buffers: Sequence[str] = ()
         """All nodes know that these change."""
         self.steps = 0
-        """Skipped ones too, so it is the same on every node."""
+        """It counts skipped steps too, so it is the same on every node."""
         self.limits = DeltaLimits(plan.parts)
         self.in_flight: deque[Sync] = deque()
 
@@ -106,7 +106,7 @@ class Syncs:
         self._shared.overwrite_own()
 
     def abandon(self) -> None:
-        """Nothing is lost by that: a delta stays in the node's weights until its sync lands."""
+        """Give up the syncs in flight. Nothing is lost: a delta stays in the node's weights until its sync lands."""
         self.link.wait()
         for sync in self.in_flight:
             self.limits.sync_ended(self._plan.index_after(sync.step), LARGEST_NORM)
@@ -117,7 +117,7 @@ class Syncs:
         return {}
 
     def resume(self, saved: dict[str, Any]) -> None:
-        """From what `saved` gave."""
+        """Go on from what `saved` gave."""
 
     def saved_sync(self, step: int, changing_buffers: Sequence[str]) -> Sync:
         """Return a sync that was in flight when a checkpoint was saved. The caller sets its outcome."""
@@ -195,7 +195,7 @@ class Syncs:
         self.changing_buffers = changed_buffers or self.changing_buffers
 
     def _is_sound(self, sync: Sync, index: int, stats: Stats) -> bool:
-        """If not, all nodes leave the sync out, and mend its cause. The others' deltas stay in their weights."""
+        """Return whether the sync may land. If not, mend the cause. The nodes' deltas then stay in their weights."""
         self._take_buffers(sync)
         (norms, limits, replicas_differ, *_), me = sync.outcome, self.link.node
         outliers = find_outliers(norms, limits)

@@ -32,6 +32,14 @@ def record(folder, step, loss, norm=None):
             print(json.dumps({"step": step, "loss": loss, "norm": norm, "sent": sent}), file=file)
 
 
+def keep_weights(folder, moment, model):
+    """Each rank's, whole, the first time that it is asked."""
+    weights = {name: getattr(p, "full_tensor", p.clone)().detach() for name, p in model.named_parameters()}
+    if not (path := folder / f"{moment}-{dist.get_rank()}.pt").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save({name.replace("_checkpoint_wrapped_module.", ""): each for name, each in weights.items()}, path)
+
+
 def windows(count):
     return torch.tensor(list(TEXT.encode()[: 32 * count])).view(count, 32)
 

@@ -28,6 +28,9 @@ class Model(lightning.LightningModule):
         common.record(args.folder, self.global_step + 1, loss.item())
         return loss
 
+    def validation_step(self, batch, index):
+        common.keep_weights(args.folder, "validated", self)
+
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.rate)
         warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=3)
@@ -63,11 +66,14 @@ trainer = lightning.Trainer(
     max_steps=common.STEPS,
     gradient_clip_val=1.0,
     callbacks=[ModelCheckpoint(args.folder, "saved", every_n_train_steps=common.SAVED_AT)],
+    val_check_interval=common.SAVED_AT,
+    num_sanity_val_steps=0,
     logger=False,
     enable_progress_bar=False,
     enable_model_summary=False,
 )
-trainer.fit(Model(common.RATE), range(100), ckpt_path=args.resume and args.resume / "saved.ckpt")
+trainer.fit(model := Model(common.RATE), range(100), range(1), ckpt_path=args.resume and args.resume / "saved.ckpt")
+common.keep_weights(args.folder, "ended", model)
 if args.variant != "ddp" and not args.resume and trainer.is_global_zero:
     whole = convert_zero_checkpoint_to_fp32_state_dict(args.folder / "saved.ckpt", args.folder / "whole.pt")
     assert whole["global_step"] == common.SAVED_AT and Model.load_from_checkpoint(args.folder / "whole.pt")

@@ -59,5 +59,11 @@ with (
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # Gloo has no sum with a factor.
     trainer.metrics_processor.log = lambda step, loss, most, norm, **more: common.record(args.folder, step, loss, norm)
+    if trainer.job_config.validation.enable:
+        model = trainer.model_parts[0]
+        trainer.metrics_processor.log_validation = lambda loss, step: (
+            step < 4 or common.keep_weights(args.folder, "validated", model)
+        )
     trainer.train()
+    common.keep_weights(args.folder, "ended", trainer.model_parts[0])
     trainer.close()
