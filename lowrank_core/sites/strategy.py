@@ -5,6 +5,7 @@ import torch
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.engine.parts import Parts
 from lowrank_core.errors import LowRankError
+from lowrank_core.method.outer import SHORT_MOMENTUM
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
 from . import addresses, lighthouse
@@ -28,6 +29,8 @@ class SiteSteps(LocalSteps):
                 lighthouse.coordination()
                 addresses.read_secret()
         super().__init__(parts)
+        # A site that joins late lands the run's syncs before its own first step.
+        self.shared.choose_outer_step(SHORT_MOMENTUM)
 
     @property
     def has_shared_weights(self) -> bool:

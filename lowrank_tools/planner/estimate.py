@@ -20,8 +20,6 @@ from .shapes import ModelShape
 from .step_cost import StepCost, largest_encoding, local_step_cost, step_cost
 
 SHARDED = ("zero3", "fsdp2", "fsdp1")
-WHOLE_GRADIENTS = ("zero0", "zero1", "ddp")
-"""Each rank keeps its own whole gradient in `.grad`, beside its share of the node's mean."""
 ADAMW_PASSES = 7
 """How often fused AdamW reads or writes an fp32 number for each weight."""
 BACKWARD = 2 / 3
@@ -185,8 +183,6 @@ class _State(NamedTuple):
     offloaded: float
     moved: float
     """To the devices and back, in a step."""
-    moments: float
-    """What DDP's first rank keeps a copy of, beside the master weights: Adam's or Muon's moments, and the bases."""
 
 
 @dataclass(frozen=True)
@@ -228,12 +224,6 @@ class Workload:
             step = hardware.step_seconds(cost, tensor_cores=plan.bits <= MOST_ROUNDED_BITS)
         memory = self._weights_and_gradients(hardware.node_size, backend not in SHARDED) + self._working_memory()
         memory += state.on_devices / hardware.node_size
-        if backend in WHOLE_GRADIENTS and hardware.node_size > 1:
-            memory += shape.numel * self.element_size
-        has_mirror = backend == "ddp" and hardware.node_size > 1
-        mirror = state.moments + self._masters if has_mirror else 0
-        memory += 0 if chosen.offload else mirror
-        offloaded = state.offloaded + (mirror if chosen.offload else 0)
         memory += ENCODING_BYTES * largest_encoding(shape.parameters, plan, hardware.node_size)
         if sent.gathers:
             memory -= shape.numel * self.element_size * (1 - 1 / hardware.nodes)
@@ -243,7 +233,7 @@ class Workload:
             peak_sent=most * sent.peak,
             sent_by_all=total * sent.total,
             memory=memory,
-            host_memory=hardware.nodes_a_machine * offloaded + hardware.has_hub * LOG_BYTES * shape.numel,
+            host_memory=hardware.nodes_a_machine * state.offloaded + hardware.has_hub * LOG_BYTES * shape.numel,
             compute_seconds=self.pass_seconds + step,
             node_seconds=self._node_seconds(hardware.node_size, backend in SHARDED),
             offload_seconds=state.moved / hardware.node_size / hardware.host_link,
@@ -293,15 +283,15 @@ class Workload:
         )
         large = 4 * compressed * settings.residual + self._masters
         if settings.offload:
-            return _State(4 * numbers, large, OFFLOAD_TRIPS * large, 4 * numbers)
-        return _State(4 * numbers + large, 0, 0, 4 * numbers)
+            return _State(4 * numbers, large, OFFLOAD_TRIPS * large)
+        return _State(4 * numbers + large, 0, 0)
 
     def _local_state(self, plan: SyncPlan, settings: Settings) -> _State:
-        moments = sum(p.numel * (4 if p.name in plan.muon else 8) for p in self.shape.parameters)
-        own, shared = moments + self._masters, SHARED_BYTES * self.shape.numel
+        own = sum(p.numel * (4 if p.name in plan.muon else 8) for p in self.shape.parameters) + self._masters
+        shared = SHARED_BYTES * self.shape.numel
         if settings.offload:
-            return _State(0, own + shared, own + 2 * shared / len(plan.parts), moments)
-        return _State(own + shared, 0, 0, moments)
+            return _State(0, own + shared, own + 2 * shared / len(plan.parts))
+        return _State(own + shared, 0, 0)
 
     def _working_memory(self) -> float:
         """A micro-batch's activations, and a block's weights and gradients, twice."""

@@ -70,7 +70,7 @@ def train(model, optimizer, steps, used=lambda step: range(4), rate=lambda step:
 
 def differ_honestly(how):
     model, is_first = Experts(), dist.get_rank() == 0
-    optimizer = fsdp_lowrank.wrap(model, local_steps=4)
+    optimizer = fsdp_lowrank.wrap(model, local_steps=4, outer_lr=0.8, outer_momentum=0.6)
     loops = {
         "an expert on one node": {"used": lambda step: range(4 if is_first else 2)},
         "the others are idle": {"used": lambda step: range(4 if is_first or step < 6 else 0)},
