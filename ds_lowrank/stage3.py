@@ -44,7 +44,7 @@ def stage3_layout(
         warnings.warn(message, stacklevel=1)
     describe = Describer(model)
     infos = {param: describe(names, _deepspeed.full_shape(param)) for names, param in distinct_parameters(model)}
-    require_agreement({f"parameter {info.name}": info.shape for info in infos.values()})
+    require_agreement({f"parameter {info.name}": info.shape for info in infos.values()}, among=topology.holders)
     _deepspeed.partition_over(model, partition_group(topology, settings), config)
     reconcile_buffers(list(persistent_buffers(model).values()), topology, device)
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -128,9 +129,10 @@ class Binding:
         return {param for param in wanted if param in present or param not in self._names}
 
     def _wanted_anywhere(self) -> set[Tensor]:
-        require_agreement({"the sizes of the parameter groups": [len(group["params"]) for group in self.groups()]})
-        held, wanted = list(self.held), self._wanted()
-        everyones = gather_json([index for index, param in enumerate(held) if param in wanted])
+        held, wanted, holders = list(self.held), self._wanted(), self.engine.layout.topology.holders
+        sizes = [len(group["params"]) for group in self.groups()]
+        require_agreement({"the sizes of the parameter groups": sizes}, among=holders)
+        everyones = gather_json([index for index, param in enumerate(held) if param in wanted], holders)
         return {held[index] for indices in everyones for index in indices}
 
     def _follow(self, wanted: set[Tensor]) -> None:
@@ -183,9 +185,10 @@ class Binding:
                 for param in group["params"]
             }
             roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), own.get(s.param)) for s in shards}
-            require_agreement({f"the shape of {shard.name}": shard.info.shape for shard in shards})
-            require_agreement({f"the group of {name}": role.group for name, role in roles.items()})
-            require_agreement({f"the rule of {name}": rule for name, rule in plan.rules.items()})
+            agree = partial(require_agreement, among=layout.topology.holders)
+            agree({f"the shape of {shard.name}": shard.info.shape for shard in shards})
+            agree({f"the group of {name}": role.group for name, role in roles.items()})
+            agree({f"the rule of {name}": rule for name, rule in plan.rules.items()})
             engine = _engine_for(Parts(layout, plan, self._settings, roles))
             engine.connect()
             on_failure.pop_all()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -98,11 +98,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
             if self._binding is not None:
                 raise LowRankError("This optimizer is already attached to a model. Make a new one for each model.")
             self.meter = Meter(self.settings.metrics)
-        keys = [*self.defaults, "use_muon"]
         require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k not in OWN_TO_A_NODE})
-        require_agreement(
-            {f"{key!r} of group {i}": str(g.get(key)) for i, g in enumerate(self.param_groups) for key in keys}
-        )
         if self.settings.lighthouse:
             self.settings = replace(self.settings, node_size=self.settings.node_size or world_size())
         lay_out = partial(self._lay_out_and_watch, model, lay_out)
@@ -116,6 +112,10 @@ class LowRankOptimizer(torch.optim.Optimizer):
         self.show_state()
         announce(self.engine)
 
+    def _options_of_groups(self) -> dict[str, str]:
+        keys, groups = [*self.defaults, "use_muon"], enumerate(self.param_groups)
+        return {f"{key!r} of group {index}": str(group.get(key)) for index, group in groups for key in keys}
+
     def _lay_out_and_watch(self, model: nn.Module, lay_out: LayOut, trained: Collection[torch.Tensor]) -> Layout:
         def at_a_site(model: nn.Module, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling() and torch.is_grad_enabled():
@@ -123,6 +123,11 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 layout.tokens.add(args, kwargs)
 
         layout = lay_out(trained)
+        if self._binding is None:  # Later, the nodes' schedules may have moved apart.
+            with ExitStack() as on_failure:
+                on_failure.push(layout.patches)
+                require_agreement(self._options_of_groups(), among=layout.topology.holders)
+                on_failure.pop_all()
         if self.settings.lighthouse:
             layout.patches.before_forward(model, at_a_site, with_kwargs=True)
         self.meter.watch(model, layout)

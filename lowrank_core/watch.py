@@ -94,7 +94,7 @@ def require_synchronised(engine: Engine) -> None:
         return
     engine.layout.fetch_weights()
     seen: dict[tuple[str, int, int], int] = {}
-    for theirs in gather_json(list(map(_fingerprint, others))):
+    for theirs in gather_json(list(map(_fingerprint, others)), engine.layout.topology.holders):
         for name, start, stop, total in theirs:
             if seen.setdefault((name, start, stop), total) != total:
                 raise LowRankError(

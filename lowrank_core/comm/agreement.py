@@ -6,7 +6,7 @@ All of it goes over Gloo and from host memory, whatever the default group's back
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,9 +31,13 @@ def _all_ranks(default_group: Group) -> Peers:
     return Peers() if default_group is None else connect([range(world_size())])
 
 
-def gather_json(value: Any) -> list[Any]:
-    """Every rank's value. JSON rather than `all_gather_object`, which would unpickle what peers send."""
-    return gather_json_in(all_ranks(), value)
+def gather_json(value: Any, among: Sequence[int] = ()) -> list[Any]:
+    """Every rank calls this, and gets the values of the ranks `among`, or else of all.
+
+    JSON rather than `all_gather_object`, which would unpickle what peers send.
+    """
+    values = gather_json_in(all_ranks(), value)
+    return [values[rank] for rank in among] or values
 
 
 def gather_json_in(peers: Peers, value: Any) -> list[Any]:
@@ -56,16 +60,20 @@ def on_every_rank() -> Iterator[None]:
             raise LowRankError(f"On rank {rank}: {message}")
 
 
-def require_agreement(facts: dict[str, Any], fix: str = _SAME_MODEL) -> None:
-    """Collective. Raises on every rank, naming the first fact on which two ranks differ."""
+def require_agreement(facts: dict[str, Any], fix: str = _SAME_MODEL, among: Sequence[int] = ()) -> None:
+    """Collective. Raises on every rank, naming the first fact on which two ranks differ.
+
+    With `among`, this rank's facts are compared with those of these ranks alone.
+    """
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-    if len(set(gather_json(digest))) == 1:
+    digests, firsts = zip(*gather_json([digest, min(among, default=0)]))
+    if all(each == digests[first] for each, first in zip(digests, firsts)):
         return
     everyone = gather_json(facts)
-    for rank, theirs in enumerate(everyone):
-        for key in sorted(everyone[0].keys() | theirs.keys()):
-            if everyone[0].get(key) != theirs.get(key):
+    for rank, (theirs, first) in enumerate(zip(everyone, firsts)):
+        for key in sorted(everyone[first].keys() | theirs.keys()):
+            if everyone[first].get(key) != theirs.get(key):
                 raise LowRankError(
-                    f"Ranks disagree on {key}: rank 0 has {everyone[0].get(key)!r} and rank {rank} has "
+                    f"Ranks disagree on {key}: rank {first} has {everyone[first].get(key)!r} and rank {rank} has "
                     f"{theirs.get(key)!r}. {fix}"
                 )

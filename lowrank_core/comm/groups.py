@@ -78,17 +78,18 @@ def keep_launch_order() -> None:
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
-def reserve_groups(nodes: Partition) -> tuple[Connections, Reservation]:
+def reserve_groups(nodes: Partition, counterparts: Partition) -> tuple[Connections, Reservation]:
     """This rank's connections among these nodes, for nobody else's use. Collective."""
     if world() is None:
         return ALONE, Reservation()
-    pool = _pools.setdefault((world(), _frozen(nodes)), [])
+    pool = _pools.setdefault((world(), _frozen(nodes), _frozen(counterparts)), [])
     if pool and not any(each.is_free for each in pool):
         gc.collect()  # A model and its optimizer refer to each other.
     free = gather_json([index for index, each in enumerate(pool) if each.is_free])
     index = min(set.intersection(*map(set, free)), default=len(pool))
     if index == len(pool):
-        pool.append(_Groups(Connections(_new_group(nodes) if len(nodes[0]) > 1 else None, *_connect_hosts(nodes))))
+        fast = _new_group(nodes) if len(nodes[0]) > 1 else None
+        pool.append(_Groups(Connections(fast, *_connect_hosts(nodes, counterparts))))
     return pool[index].connections, Reservation(pool[index], index)
 
 
@@ -99,11 +100,11 @@ def shared_peers(nodes: Partition) -> tuple[Peers, Peers]:
 
 @functools.cache
 def _shared_peers(default_group: Group, nodes: Partition) -> tuple[Peers, Peers]:
-    return _connect_hosts(nodes)
+    return _connect_hosts(nodes, list(zip(*nodes)))
 
 
-def _connect_hosts(nodes: Partition) -> tuple[Peers, Peers]:
-    return connect(nodes), connect(list(zip(*nodes)), member="node")
+def _connect_hosts(nodes: Partition, counterparts: Partition) -> tuple[Peers, Peers]:
+    return connect(nodes), connect(counterparts, member="node")
 
 
 def shared_group(partition: Partition) -> dist.ProcessGroup:

@@ -4,7 +4,7 @@ import os
 import socket
 import warnings
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 
 from lowrank_core.errors import LowRankError
 from lowrank_core.spans import Span, even_share
@@ -28,6 +28,8 @@ class Topology:
     counterparts: Peers = field(default_factory=Peers)
     reservation: Reservation = field(default_factory=Reservation)
     """While it lives, nobody else is given these groups."""
+    holders: tuple[int, ...] = ()
+    """The job's ranks that hold these parameters. If it is empty, all do."""
 
     @property
     def node_size(self) -> int:
@@ -63,8 +65,16 @@ def machines() -> list[int]:
 
 def from_nodes(nodes: list[list[int]]) -> Topology:
     """`nodes[j][k]` is the global rank at position k of node j. Collective."""
-    connections, reservation = reserve_groups(nodes)
-    topology = Topology(*connections, reservation)
+    return from_parts([nodes])
+
+
+def from_parts(parts: list[list[list[int]]]) -> Topology:
+    """For a model whose parts are on different ranks. Each part has its nodes, as for `from_nodes`. Collective."""
+    nodes = [ranks for part in parts for ranks in part]
+    counterparts = [ranks for part in parts for ranks in zip(*part)]
+    (holders,) = (ranks for part in parts if world_rank() in (ranks := tuple(chain(*part))))
+    connections, reservation = reserve_groups(nodes, counterparts)
+    topology = Topology(*connections, reservation, holders)
     topology.set_timeout(None)
     return topology
 

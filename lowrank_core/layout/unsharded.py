@@ -50,7 +50,8 @@ def unsharded_layout(
         span, info = topology.share(param.numel()), describe(names[param], param.shape)
         weight, fill = partial(_flat, span, copies.get(param, param)), partial(_fill, span, topology.fast)
         shards.append(Shard(info, param, span, weight, span, partial(_flat, span), fill))
-    require_agreement({f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards})
+    facts = {f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards}
+    require_agreement(facts, among=topology.holders)
 
     def common_buffers() -> dict[str, Tensor]:
         return {name: buffer for name, buffer in persistent_buffers(model).items() if name not in ignored}
