@@ -12,6 +12,8 @@ from lowrank_tools.training.models import PRESETS
 
 from .harness import job
 
+WITH_MUON = {("zero2", 1), ("zero2", 2), ("zero2", 4), ("zero3", 2), ("fsdp2", 2)}
+
 
 def peak(model: str, ranks: int, setup: Setup) -> int:
     with Cluster(ranks, timeout=600) as cluster:
@@ -33,7 +35,8 @@ def main() -> None:
         ours = peak(model, 2 * size, Setup(backend, {"node_size": size} | settings))
         is_zero0 = size == 1 and backend.startswith("zero")
         dense = unsharded if is_zero0 else peak(model, size, Setup(backend, dense=True))
-        muon = None if settings else peak(model, 2 * size, Setup(backend, {"node_size": size, "rule": "muon"}))
+        has_muon = not settings and (backend, size) in WITH_MUON
+        muon = peak(model, 2 * size, Setup(backend, {"node_size": size, "rule": "muon"})) if has_muon else None
         rows.append(
             {
                 "Back end": backend + (", no residual" if settings else ""),

@@ -6,6 +6,7 @@ Left alone, both would save only rank 0's optimizer state, and a resumed run wou
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,33 +81,49 @@ def redirect() -> None:
 
 
 @contextmanager
-def _without_ours(accelerator: Any) -> Iterator[list[Any]]:
-    """Hide lowrank's optimizers from Accelerate for this block, which is given them."""
+def _hiding_optimizers(accelerator: Any) -> Iterator[dict[int, Any]]:
+    """Hide lowrank's optimizers from Accelerate for this block, which is given them by the numbers of their files.
+
+    Under FSDP, Accelerate pairs an optimizer with the model at its place in the list, so it is shown none.
+    """
     every, ours = accelerator._optimizers, list(filter(_ours, prepared_optimizers(accelerator)))
-    accelerator._optimizers = [each for each in every if innermost(each) not in ours]
+    if ours and "FSDP" in str(accelerator.distributed_type):
+        inner = list(map(innermost, every))
+        hidden = {index: each for index, each in enumerate(every) if inner[index] not in inner[:index]}
+        accelerator._optimizers = []
+    else:
+        hidden = dict(enumerate(ours))
+        accelerator._optimizers = [each for each in every if innermost(each) not in ours]
     try:
-        yield ours
+        yield hidden
     finally:
         accelerator._optimizers = every
 
 
+def _in_fsdps_way(function: str, accelerator: Any, optimizer: Any, folder: str, index: int) -> None:
+    plugin, model = accelerator.state.fsdp_plugin, accelerator._models[index]
+    getattr(sys.modules["accelerate.utils"], function)(plugin, accelerator, optimizer, model, folder, index)
+
+
 def _save_state(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    with _without_ours(accelerator) as ours:
+    with _hiding_optimizers(accelerator) as hidden:
         folder = stock(accelerator, *args, **kwargs)
-    for index, optimizer in enumerate(ours):
-        _save(optimizer, folder, index)
+    for index, optimizer in hidden.items():
+        save = _save if _ours(optimizer) else partial(_in_fsdps_way, "save_fsdp_optimizer", accelerator)
+        save(optimizer, folder, index)
     return folder
 
 
 def _load_state(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
     folders: list[str] = []
     with (
-        _without_ours(accelerator) as ours,
+        _hiding_optimizers(accelerator) as hidden,
         accelerator.register_load_state_pre_hook(lambda models, folder: folders.append(folder)),
     ):
         stock(accelerator, *args, **kwargs)
-    for index, optimizer in enumerate(ours):
-        _load(optimizer, folders[0], index)
+    for index, optimizer in hidden.items():
+        load = _load if _ours(optimizer) else partial(_in_fsdps_way, "load_fsdp_optimizer", accelerator)
+        load(optimizer, folders[0], index)
     _catch_up(accelerator._schedulers)
 
 

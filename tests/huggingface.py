@@ -62,6 +62,15 @@ def set_state_dict_type(module, kind, config=None, *args, stock=FullyShardedData
 
 
 @contextmanager
+def fsdp_works_on_cpu():
+    with (
+        mock.patch.object(AcceleratorState, "__init__", fsdp_on_cpu(AcceleratorState.__init__)),
+        mock.patch.object(FullyShardedDataParallel, "set_state_dict_type", set_state_dict_type),
+    ):
+        yield
+
+
+@contextmanager
 def route(name, hybrid=False, **settings):
     """Switches lowrank on as a user would, and gives Trainer's arguments."""
     with fresh(), ExitStack() as stack:
@@ -75,8 +84,7 @@ def route(name, hybrid=False, **settings):
         if name == "ddp":
             yield {}
             return
-        stack.enter_context(mock.patch.object(AcceleratorState, "__init__", fsdp_on_cpu(AcceleratorState.__init__)))
-        stack.enter_context(mock.patch.object(FullyShardedDataParallel, "set_state_dict_type", set_state_dict_type))
+        stack.enter_context(fsdp_works_on_cpu())
         options = {"fsdp": True, "fsdp_config": {"version": int(name[-1]), "sync_module_states": False}}
         if name == "fsdp1":
             options["fsdp_config"] |= {"use_orig_params": True}

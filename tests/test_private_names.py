@@ -141,7 +141,7 @@ NAMES = {
             "Accelerator.load_state": mentions("self._optimizers", "hook(models, input_dir)"),
         },
         "accelerator": {
-            **dict.fromkeys(["_optimizers", "_schedulers"], SEQUENCE),
+            **dict.fromkeys(["_models", "_optimizers", "_schedulers"], SEQUENCE),
             "distributed_type": instance(str),
             "register_load_state_pre_hook": takes("hook"),
         },

@@ -17,9 +17,10 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import AutoModelForCausalLM
 
 import ds_lowrank
+import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_tools.training import models
-from tests.huggingface import CONFIG, DATA, bare, fresh, llama, make_trainer, route
+from tests.huggingface import CONFIG, DATA, bare, fresh, fsdp_works_on_cpu, llama, make_trainer, route
 
 WRAPPERS = {
     "zero2": deepspeed.DeepSpeedEngine,
@@ -175,6 +176,47 @@ def test_accelerate_trains_clips_and_resumes(ranks, tmp_path, name):
     for straight, resumed in ranks(2).run(accelerate_loop, name, tmp_path):
         _, norm, steps, clip, lr = straight
         assert resumed == straight and norm > 0.5 and steps == 5 and clip < 1 and lr < 0.007
+
+
+def two_models_under_accelerate(ours, folder):
+    """The model at the place `ours` has lowrank's optimizer, and the other a stock one."""
+
+    def run(steps, load):
+        with fresh(), fsdp_works_on_cpu():
+            plugin = FullyShardedDataParallelPlugin(fsdp_version=1, use_orig_params=True, sync_module_states=False)
+            accelerator, pairs = Accelerator(cpu=True, fsdp_plugin=plugin), []
+            for place in range(2):
+                torch.manual_seed(place)
+                model = accelerator.prepare(torch.nn.Linear(8, 4 + place))
+                optimizer = fsdp_lowrank.wrap(model) if place == ours else torch.optim.AdamW(model.parameters())
+                pairs.append((model, accelerator.prepare(optimizer)))
+            if load:
+                accelerator.load_state(folder)
+            losses = []
+            for step in steps:
+                for model, optimizer in pairs:
+                    inputs = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+                    losses.append(model(inputs).square().mean())
+                    accelerator.backward(losses[-1])
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if step == 1:
+                    accelerator.save_state(folder)
+            if ours is not None:
+                pairs[ours][1].optimizer.detach()
+            return [loss.item() for loss in losses[-2:]]
+
+    return run(range(5), False), run(range(2, 5), True)
+
+
+@pytest.mark.parametrize("ours", [0, 1])
+@pytest.mark.slow
+def test_accelerate_saves_a_stock_optimizer_beside_lowranks_under_fsdp(ranks, tmp_path, ours):
+    """On CPU, FSDP1 does not resume a stock optimizer exactly, so that one is compared with a run without lowrank."""
+    all_stock = ranks(2).run(two_models_under_accelerate, None, tmp_path / "stock")
+    for (straight, resumed), (_, stock) in zip(ranks(2).run(two_models_under_accelerate, ours, tmp_path), all_stock):
+        assert resumed[ours] == straight[ours] and resumed[1 - ours] == stock[1 - ours]
+    assert (tmp_path / f"optimizer_{ours}_lowrank").is_dir()
 
 
 def with_another_optimizer(folder):
