@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lowrank_core.strategies.every_step.compressor import BASES, ENERGIES
 from lowrank_tools.training.audit import (
@@ -16,7 +17,7 @@ from lowrank_tools.training.audit import (
     audit_error_feedback,
     distance_from_reference,
 )
-from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import DISTINCT, cases, everything, identical, link_hops, probe, train
 
@@ -168,7 +169,9 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
             branches = [step in (2, 4) and (other == 0 or not may_differ) for other in range(world)]
             trainee.backward(lambda model, args=(parts[rank], branches[rank]): model(*args))
             trainee.step()
-            follower.follow(sum(map(follower.model, parts, branches)) / world)
+            # FSDP1 gives zeros to a parameter that is unused, if others of its unit were used.
+            zeros = 0 * sum(param.sum() for param in follower.model.parameters()) if backend == "fsdp1" else 0
+            follower.follow(sum(map(follower.model, parts, branches)) / world + zeros)
     return calls, sorted(call.args[2:] for call in starts.call_args_list), follower.distance(trainee.weights())
 
 
@@ -182,6 +185,24 @@ def test_unused_parameters_change_no_ranks_collectives(ranks, backend, world, no
     assert all(calls == in_node[rank - rank % node_size] for rank, calls in enumerate(in_node))
     assert between_nodes[0] and all(calls == between_nodes[0] for calls in between_nodes)
     assert bool(in_node[0]) == (node_size > 1) and distances[0] < TOLERANCE
+
+
+def weights_after_branching(backend, node_size, dense):
+    settings = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "node_size": node_size, "wire_bits": 32, "dense": ["*"]}
+    trainee = prepare(Branching(), Setup(backend, settings, dense=dense))
+    for step in range(5):
+        tokens = batch(step, 12).chunk(dist.get_world_size())[dist.get_rank()]
+        trainee.backward(lambda model, args=(tokens, step == 2): model(*args))
+        trainee.step()
+    with FullyShardedDataParallel.summon_full_params(trainee.model):
+        return [param.detach().clone() for param in trainee.model.parameters()]
+
+
+@pytest.mark.parametrize(("world", "node_size"), [(2, 1), (4, 2)])
+@pytest.mark.slow
+def test_under_fsdp1_unused_parameters_move_as_under_adamw(ranks, world, node_size):
+    ours, stock = (ranks(world).run(weights_after_branching, "fsdp1", node_size, dense)[0] for dense in (False, True))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-5)
 
 
 def poisoned(backend, node_size):
