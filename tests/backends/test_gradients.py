@@ -97,6 +97,7 @@ def bytes_of_a_loop(kind, habit):
 
 
 @on("ddp", "hybrid", quick=("ddp",))
+@pytest.mark.slow
 def test_reading_and_torchs_clipping_keep_the_overlap_and_no_loop_sends_its_cores_twice(ranks, kind):
     plain, left_early = ranks(4).run(bytes_of_a_loop, kind, "")[0]
     assert left_early

@@ -120,6 +120,7 @@ def resumed_while_frozen(kind, settings, folder):
 
 
 @on("ddp", "hybrid", "zero2", quick=("ddp",))
+@pytest.mark.slow
 def test_the_state_of_a_frozen_parameter_is_in_the_save(ranks, tmp_path, kind):
     for settings, folder in (({}, tmp_path), ({}, None), (LOCAL, tmp_path / "local")):
         assert all(ranks(4).run(resumed_while_frozen, kind, settings, folder)), (settings, folder)

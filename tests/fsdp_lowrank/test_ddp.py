@@ -58,6 +58,7 @@ def with_buffers(settings, folder):
 
 
 @pytest.mark.parametrize("local_steps", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_buffers_that_change_follow_rank_0_within_the_budget_and_others_never_travel(ranks, tmp_path, local_steps):
     settings = {"local_steps": 2, "wire_bits": 4} if local_steps else {}
     bits, buffer_bytes = ranks(4).run(with_buffers, settings, tmp_path)[0]
