@@ -40,6 +40,7 @@ def alone(index, settings):
 
 
 @pytest.mark.parametrize("settings", [{"rank": 4, "compress": ["weight"]}, {"local_steps": 3}], ids=str)
+@pytest.mark.slow
 def test_each_stage_ends_as_it_would_in_a_job_of_its_own(ranks, settings):
     together = ranks(4).run(side_by_side, settings)
     for index in (0, 1):
