@@ -29,6 +29,7 @@ from .settings import Settings
 from .sites.strategy import SiteSteps
 from .strategies.every_step.strategy import EveryStep
 from .strategies.local_steps.strategy import LocalSteps
+from .watch import parameters_of
 
 LayOut = Callable[[Collection[Tensor]], Layout]
 """A back end gives this. It takes over the gradients of these parameters, in the model as it is now. Collective."""
@@ -109,8 +110,10 @@ class Binding:
     @property
     def places(self) -> Places:
         ranks, roles = self.engine.plan.ranks, self.engine.roles
-        shards = {shard.param: shard.name for shard in self.engine.shards}
-        return {p: Place(ranks.get(n, 0), roles[n].missed, self._saved_rules.get(p)) for p, n in shards.items()}
+        return {
+            shard.param: Place(ranks.get(shard.name, 0), roles[shard.name].missed, self._saved_rules.get(shard.param))
+            for shard in self.engine.shards
+        }
 
     @property
     def _group_of(self) -> dict[Tensor, int]:
@@ -178,13 +181,8 @@ class Binding:
                 placed = {s.name: places[s.param] for s in shards if s.param in places and s not in reshaped}
                 plan = self._plan(shards, {name: place.rank for name, place in placed.items()}, kept, layout)
             missed = {name: place.missed for name, place in placed.items()}
-            own = {
-                param: each
-                for each in self._script_optimizers
-                for group in each.param_groups
-                for param in group["params"]
-            }
-            roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), own.get(s.param)) for s in shards}
+            owner = {param: each for each in self._script_optimizers for param in parameters_of(each)}
+            roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), owner.get(s.param)) for s in shards}
             agree = partial(require_agreement, among=layout.topology.holders)
             agree({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             agree({f"the group of {name}": role.group for name, role in roles.items()})

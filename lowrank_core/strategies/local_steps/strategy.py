@@ -58,10 +58,8 @@ class LocalSteps(Strategy):
         }
         self.shared = SharedWeights(parts)
         self.syncs = self._make_syncs()
-        self.link, self.step_link = (
-            self.syncs.link,
-            ProcessGroupLink(Topology(), self.layout.device, self.layout.dtype, 0),
-        )
+        self.link = self.syncs.link
+        self.step_link = ProcessGroupLink(Topology(), self.layout.device, self.layout.dtype, 0)
         self.is_level = True
         """Whether the model's weights are the shared ones, as before the first step. A script may still edit them."""
         self.set_aside: dict[Shard, Tensor] = {}
