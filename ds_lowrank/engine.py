@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lowrank_core import LowRankError
+from lowrank_core import LowRankError, site_trainers
 from lowrank_core._torch import hooks_of
 from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.comm.topology import from_node_size
@@ -56,6 +56,8 @@ class LowRankEngine(_deepspeed.EngineSeams):
     """ZeRO-3's gatherer of weights."""
 
     _inside_no_sync = False
+    _left_out = 0
+    """At a site, the steps of the run that were left out, and that this engine has made up for."""
 
     imposed: ClassVar[dict[str, Any] | None] = None
     """Set by `lowrank run`: settings with which to replace whatever Adam or Muon a script names."""
@@ -177,6 +179,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         self.optimizer.engine.backward_ended()  # The last one may have raised an exception.
+        self._follow_the_run()
         scale = self.optimizer.cur_scale
         if scale == 1:
             return super().backward(loss, retain_graph, scale_wrt_gas)
@@ -230,11 +233,21 @@ class LowRankEngine(_deepspeed.EngineSeams):
             _deepspeed.gather_after_current_stream(self.coordinator)
 
     def after_step(self) -> None:
+        self._follow_the_run()
         if self.global_steps == getattr(self.lr_scheduler, "total_num_steps", None):
             self.optimizer.synchronize()
         if self.monitor.enabled and self.global_rank == 0:
             logs = self.optimizer.stats.logs()
             self.monitor.write_events([(f"Train/{name}", value, self.global_samples) for name, value in logs.items()])
+
+    def _follow_the_run(self) -> None:
+        """At a site that is slow or late, the engine's count of steps and its scheduler jump with the run's."""
+        if site := self.optimizer.site:
+            if not site.batches.own_steps:
+                site.last_step = site.last_step or getattr(self.lr_scheduler, "total_num_steps", None)
+            left_out, self._left_out = site.left_out - self._left_out, site.left_out
+            self.global_steps: int = self.global_steps + left_out
+            site_trainers.step_scheduler(self.lr_scheduler, left_out)
 
     def empty_partition_cache(self) -> None:
         self.before_step()

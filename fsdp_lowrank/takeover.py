@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowrank_core import LowRankError, watch
+from lowrank_core import LowRankError, site_trainers, watch
 from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.groups import GROUP_SETTINGS
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
@@ -87,6 +87,8 @@ class _Takeover:
             )
         if not self._leaves_alone and not isinstance(optimizer, KINDS):
             return
+        if self._settings.get("store"):
+            site_trainers.redirect()
         if optimizer not in self._waiting:
             self._waiting[optimizer] = weakref.ref(Hooks(optimizer) if self._leaves_alone else Waiting(optimizer))
         self._waiter(optimizer).note_parameters(optimizer)
@@ -139,8 +141,12 @@ class _Takeover:
     def _look_at(self, model: nn.Module) -> None:
         if not self._waiting or is_deepspeed_engine(model):
             self.stop_waiting()
-        else:
-            self.offer(model, list(self._waiting))
+            return
+        attached = list(watch.ATTACHED)
+        self.offer(model, list(self._waiting))
+        for each in list(watch.ATTACHED):
+            if each not in attached and each.site:
+                site_trainers.join_in_first_pass(each)
 
     def _replace(self, waiters: dict[Any, Waiting | Hooks]) -> WrappedOptimizer:
         """The objects themselves change, because the script and its schedulers hold them."""

@@ -40,8 +40,8 @@ def announce(engine: Engine) -> None:
         f"{rules}, {how}. Planned between nodes: "
         f"{plan.all_reduce_bytes / plan.average_bytes:.3g}× fewer gradient bytes than an all-reduce in {dtype}"
     )
-    if engine.settings.lighthouse:
-        line += f", as the site {engine.settings.site!r} at the lighthouse {engine.settings.lighthouse}"
+    if engine.settings.store:
+        line += f", as the site {engine.settings.site!r} in {engine.settings.store}"
     elif topology.nodes == 1:
         line += ", once there is a second node"
     elif not layout.replicated:

@@ -18,7 +18,7 @@ from .engine.handover import Kept
 from .engine.parts import Parts, Role
 from .engine.pending import Averages
 from .engine.vote import Intent, Vote
-from .errors import LowRankError
+from .errors import LowRankError, needing_the_sites_extra
 from .layout.shard import Layout, Shard
 from .own_parameters import OwnParameters
 from .planning.budget import Plan, make_plan, plan_with_ranks
@@ -26,7 +26,6 @@ from .planning.chunks import natural_order
 from .planning.selection import Parameter
 from .planning.syncs import plan_syncs
 from .settings import Settings
-from .sites.strategy import SiteSteps
 from .strategies.every_step.strategy import EveryStep
 from .strategies.local_steps.strategy import LocalSteps
 from .watch import parameters_of
@@ -187,7 +186,7 @@ class Binding:
             agree({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             agree({f"the group of {name}": role.group for name, role in roles.items()})
             agree({f"the rule of {name}": rule for name, rule in plan.rules.items()})
-            engine = _engine_for(Parts(layout, plan, self._settings, roles))
+            engine = _engine_for(Parts(layout, plan, self._settings, roles), self.groups)
             engine.connect()
             on_failure.pop_all()
         if reshaped and steps:
@@ -231,7 +230,7 @@ class Binding:
         infos = sorted((shard.info for shard in shards), key=natural_order)
         element_size = layout.gradient_dtype.itemsize
         if self._settings.local_steps is not None:
-            if not layout.replicated and layout.topology.nodes > 1 and not self._settings.lighthouse:
+            if not layout.replicated and layout.topology.nodes > 1 and not self._settings.store:
                 raise LowRankError(
                     f"With local steps each node trains a whole model, but this one is {layout.name}, across "
                     f"{layout.topology.nodes} nodes. Give FSDP a mesh of (nodes, ranks_per_node), for FSDP1 with "
@@ -245,7 +244,9 @@ class Binding:
         return plan_with_ranks(infos, self._settings, element_size, ranks)
 
 
-def _engine_for(parts: Parts) -> Engine:
-    if parts.settings.local_steps is None:
-        return Engine(EveryStep(parts))
-    return Engine(SiteSteps(parts) if parts.settings.lighthouse else LocalSteps(parts))
+def _engine_for(parts: Parts, groups: Callable[[], Groups]) -> Engine:
+    if not parts.settings.store:
+        return Engine(EveryStep(parts) if parts.settings.local_steps is None else LocalSteps(parts))
+    with on_every_rank(), needing_the_sites_extra():
+        from .sites.strategy import SiteSteps
+    return Engine(SiteSteps(parts, groups))

@@ -57,3 +57,12 @@ def explaining_first_contact(rank: int) -> Iterator[None]:
             f"Rank {rank} could not connect to the other ranks. Allow all TCP between the nodes. If the route to the "
             f"master is not the way to all of them, name the interface in GLOO_SOCKET_IFNAME. The cause: {error}"
         ) from error
+
+
+@contextmanager
+def needing_the_sites_extra() -> Iterator[None]:
+    """For a block that imports `lowrank_core.sites`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LowRankError(f'Sites need {error.name}. In the checkout, run pip install ".[sites]".') from None

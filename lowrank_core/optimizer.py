@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that users see. A back end binds it to a model."""
 
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import trainers, watch
+from . import site_trainers, trainers, watch
 from ._torch import load_with_hooks, state_dict_with_hooks
 from .announce import announce, check_release
 from .binding import Binding, LayOut
@@ -23,6 +24,7 @@ from .engine.vote import Intent
 from .errors import LowRankError
 from .groups import check_group, group_defaults
 from .layout.shard import Layout
+from .layout.tokens import main_input
 from .meter import Meter
 from .patches import LIBRARY_PATCHES
 from .settings import read_settings
@@ -92,6 +94,20 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def stats(self) -> Stats:
         return self.engine.stats
 
+    @property
+    def site_seed(self) -> int:
+        """Return a seed for the order of the data, which differs from site to site. It is 0 if this job is no site."""
+        return zlib.crc32(self.settings.site.encode()) % 2**31 if self.settings.site else 0
+
+    @property
+    def site(self) -> Any:
+        """For trainers. Return the `SiteSyncs`, if this job is a site."""
+        return getattr(self.engine.strategy, "syncs", None) if self.settings.store else None
+
+    def model_is_training(self) -> bool:
+        """At a site. Wrappers do not follow when a script switches the model inside them, so the layers are asked."""
+        return any(layer.training for layer in self._layers)
+
     def bind(self, model: nn.Module, lay_out: LayOut) -> None:
         """For back ends. Collective."""
         with on_every_rank():
@@ -99,7 +115,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 raise LowRankError("This optimizer is already attached to a model. Make a new one for each model.")
             self.meter = Meter(self.settings.metrics)
         require_agreement({f"the setting {k!r}": v for k, v in asdict(self.settings).items() if k not in OWN_TO_A_NODE})
-        if self.settings.lighthouse:
+        if self.settings.store:
             self.settings = replace(self.settings, node_size=self.settings.node_size or world_size())
         lay_out = partial(self._lay_out_and_watch, model, lay_out)
         older = watch.training(model.parameters())
@@ -121,6 +137,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
             if not torch.compiler.is_compiling() and torch.is_grad_enabled():
                 self.engine.strategy.before_forward()
                 layout.tokens.add(args, kwargs)
+                self.site.batches.add(main_input(args, kwargs))
 
         layout = lay_out(trained)
         if self._binding is None:  # Later, the nodes' schedules may have moved apart.
@@ -128,8 +145,9 @@ class LowRankOptimizer(torch.optim.Optimizer):
                 on_failure.push(layout.patches)
                 require_agreement(self._options_of_groups(), among=layout.topology.holders)
                 on_failure.pop_all()
-        if self.settings.lighthouse:
+        if self.settings.store:
             layout.patches.before_forward(model, at_a_site, with_kwargs=True)
+            self._layers = [module for module in model.modules() if next(module.children(), None) is None]
         self.meter.watch(model, layout)
         if self.settings.local_steps:
             trainers.watch_exports(self, model, layout.patches)
@@ -147,6 +165,11 @@ class LowRankOptimizer(torch.optim.Optimizer):
         if self in watch.ATTACHED:
             self._notice_a_drop()
             self.engine.strategy.synchronize()
+
+    def end_training(self) -> None:
+        """For trainers. It is `synchronize`, but a site that has loaded its best checkpoint does not join again."""
+        if self.site is None or self.site.site is not None:
+            self.synchronize()
 
     def detach(self) -> None:
         """Give the model back as it was, on every rank. Gradients that no step has used are dropped.
@@ -238,6 +261,8 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def _patch_libraries(self) -> None:
         watch.redirect()
         trainers.redirect()
+        if self.settings.store:
+            site_trainers.redirect()
 
     @torch.no_grad()
     def _prepare(self, commits: bool = False, skips: bool = False) -> Averages:

@@ -26,12 +26,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 LOCAL_MOMENTUM = 0.8
 """Muon's default with local steps, where the outer momentum supplies the rest."""
-MOST_LOCAL_STEPS, MOST_STREAMS = 1000, 64
+MOST_LOCAL_STEPS = 1000
 EVERY_STEP = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 """What sites do without local steps: they average their deltas after every step."""
-OUTER_STEP_OF_SITES = {"outer_lr": 0.8, "outer_momentum": 0.6}
-"""Sites may have different optimizers and must take the same outer step, so theirs follows from none."""
-_OF_SITES = ("site", "site_address", "site_streams", "site_timeout", "site_tokens")
+_OF_SITES = ("site", "founder", "site_timeout", "site_tokens")
+_OF_THE_LIGHTHOUSE = ("lighthouse", "site_address", "site_streams")
 _OF_LOCAL_STEPS = ("sync_delay", "outer_lr", "outer_momentum")
 _OF_CORES = (
     *("rank", "embedding_rank", "refresh_every", "embedding_refresh_every"),
@@ -86,14 +85,13 @@ class Settings:
     outer_momentum: float | None = None
     """Left out, both follow from the node's own momentum."""
 
-    lighthouse: str | None = None
-    """HOST:PORT. With it, this job is one site of a run."""
+    store: str | None = None
+    """The URL of a bucket, or a folder. With it, this job is one site of the run there."""
     site: str | None = None
-    site_address: str | None = None
-    """HOST, HOST:PORT or HOST:FIRST-LAST, to listen on."""
-    site_streams: int = 4
-    site_timeout: float = 10.0
-    """Seconds for which one site may hold the others back."""
+    founder: str | None = None
+    """The site whose weights begin the run."""
+    site_timeout: float | None = None
+    """Seconds for which one site may hold the others back. Left out, it follows their steps and links."""
     site_tokens: int | None = None
     """The tokens of one step, where they cannot be counted."""
 
@@ -128,21 +126,10 @@ def _one_of(names: Collection[str]) -> tuple[Callable[[Any], bool], str]:
     return lambda v: isinstance(v, str) and v in names, " or ".join(map(repr, names))
 
 
-def split_address(address: str) -> tuple[str, range]:
-    """The host and its ports, of which 0 stands for any. An IPv6 host is in brackets."""
-    match = re.fullmatch(r"(?:\[([\da-fA-F:.]+)]|([\w.-]+))(?::(\d{1,5})(?:-(\d{1,5}))?)?", address, re.ASCII)
-    ports = range(int(match[3] or 0), int(match[4] or match[3] or 0) + 1) if match else range(0)
-    if match is None or not ports or ports.stop > 1 << 16:
-        raise ValueError(address)
-    return match[1] or match[2], ports
-
-
-def _address(value: Any, needs_one_port: bool) -> bool:
-    try:
-        host, ports = split_address(value)
-    except (TypeError, ValueError):
-        return False
-    return host not in ("0.0.0.0", "::") and (not needs_one_port or (len(ports) == 1 and ports[0] > 0))
+def _is_a_store(value: Any) -> bool:
+    """Settings are logged and saved, so a URL must hold no password and no token."""
+    is_url = isinstance(value, str) and "://" in value
+    return isinstance(value, str) and bool(value.strip()) and not (is_url and re.search(r"\?|//[^/]*:[^/]*@", value))
 
 
 def _listing(value: Any) -> bool:
@@ -172,16 +159,14 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         ["momentum", "outer_momentum"], (lambda v: _number(v) and 0 <= v < 1, "a number from 0 to below 1, such as 0.8")
     ),
     "compression": (lambda v: _number(v) and v > 1, "a number above 1, such as 30"),
-    "lighthouse": (lambda v: _address(v, needs_one_port=True), 'a host and a port, such as "10.0.0.1:29510"'),
-    "site": (
-        lambda v: isinstance(v, str) and v.isprintable() and 0 < len(v) <= 64,
-        'a name of up to 64 characters, such as "paris"',
+    "store": (_is_a_store, 'a URL with no credentials in it, such as "s3://bucket/runs/first", or a folder'),
+    **dict.fromkeys(
+        ["site", "founder"],
+        (
+            lambda v: isinstance(v, str) and v.isprintable() and 0 < len(v) <= 64,
+            'a name of up to 64 characters, such as "paris"',
+        ),
     ),
-    "site_address": (
-        lambda v: _address(v, needs_one_port=False),
-        'an address that the other sites can reach, such as "10.0.0.2" or "10.0.0.2:29600-29610"',
-    ),
-    "site_streams": (lambda v: _whole(1)[0](v) and v <= MOST_STREAMS, f"a whole number from 1 to {MOST_STREAMS}"),
     "metrics": (lambda v: isinstance(v, str) and bool(v), 'a folder, such as "runs/first"'),
     "wire_bits": (lambda v: v in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "preset": _one_of(PRESETS),
@@ -206,6 +191,11 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
     types = {field.name: str(field.type) for field in fields(Settings)}
     values: dict[str, Any] = {}
     for key, value in given.items():
+        if key in _OF_THE_LIGHTHOUSE:
+            raise LowRankError(
+                f"{key!r} is gone: sites now meet in an object store. Remove it, and set 'store' to a URL such as "
+                "\"s3://bucket/runs/first\", and 'founder' to the site whose weights or checkpoint begin the run."
+            )
         if key not in types:
             close = difflib.get_close_matches(str(key).lower(), types, n=1)
             fix = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(types)}."
@@ -216,7 +206,8 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         valid, wanted = _one_of(CHOICES[key]) if key in CHOICES else _CHECKS[key]
         if not valid(value):
             hint = ' Only Trainer and Accelerate fill in "auto".' if value == "auto" else ""
-            raise LowRankError(f"The setting {key!r} is {value!r}. It must be {wanted}.{hint}")
+            shown = "not usable" if key == "store" else repr(value)
+            raise LowRankError(f"The setting {key!r} is {shown}. It must be {wanted}.{hint}")
         if key in ("compress", "dense", "betas"):
             value = (value,) if isinstance(value, str) else tuple(value)
         values[key] = int(value) if "int" in types[key] else value
@@ -234,17 +225,15 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def _site_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    if "lighthouse" not in values:
+    if "store" not in values:
         if unused := [key for key in _OF_SITES if key in values]:
-            raise LowRankError(f"{unused[0]!r} belongs to a run of several sites. Set 'lighthouse' too, or remove it.")
+            raise LowRankError(f"{unused[0]!r} belongs to a run of several sites. Set 'store' too, or remove it.")
         return {}
     if unused := [key for key in ("codec", "link") if key in values]:
-        raise LowRankError(f"Sites have a {unused[0]} of their own. Remove {unused[0]!r}, or 'lighthouse'.")
+        raise LowRankError(f"Sites have a {unused[0]} of their own. Remove {unused[0]!r}, or 'store'.")
     if "site" not in values:
-        raise LowRankError(
-            "With a 'lighthouse', each job needs a name of its own. Set 'site', to \"paris\" for example."
-        )
-    return OUTER_STEP_OF_SITES if "local_steps" in values else EVERY_STEP | {"momentum": Settings.momentum}
+        raise LowRankError("With a 'store', each job needs a name of its own. Set 'site', to \"paris\" for example.")
+    return {} if "local_steps" in values else EVERY_STEP | {"momentum": Settings.momentum}
 
 
 def _local_defaults(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,11 +20,11 @@ Stock = Callable[..., Any]
 
 
 def redirect() -> None:
-    _patch("transformers.trainer", "Trainer", evaluation_loop=_in_trainer, save_model=_in_trainer)
-    _patch("transformers.trainer_callback", "CallbackHandler", call_event=_at_trainers_event)
-    _patch("accelerate.accelerator", "Accelerator", save_model=_in_accelerate)
-    _patch("torchtitan.components.checkpoint", "CheckpointManager", save=_in_torchtitans_save)
-    _patch("torchtitan.components.validate", "Validator", validate=_in_torchtitans_validation)
+    patch(__name__, "transformers.trainer", "Trainer", evaluation_loop=_in_trainer, save_model=_in_trainer)
+    patch(__name__, "transformers.trainer_callback", "CallbackHandler", call_event=_at_trainers_event)
+    patch(__name__, "accelerate.accelerator", "Accelerator", save_model=_in_accelerate)
+    patch(__name__, "torchtitan.components.checkpoint", "CheckpointManager", save=_in_torchtitans_save)
+    patch(__name__, "torchtitan.components.validate", "Validator", validate=_in_torchtitans_validation)
 
 
 def watch_exports(optimizer: Any, model: nn.Module, patches: Patches) -> None:
@@ -52,8 +52,9 @@ def watch_exports(optimizer: Any, model: nn.Module, patches: Patches) -> None:
                     _join_lightning(lightning, module.trainer, optimizer, patches)
 
 
-def _patch(module: str, kind: str, **wrappers: Callable[..., Any]) -> None:
-    if module in sys.modules and LIBRARY_PATCHES.is_first((module, kind)):
+def patch(by: str, module: str, kind: str, **wrappers: Callable[..., Any]) -> None:
+    """Wrap methods of a class once for each module of ours, if the program has imported that class."""
+    if module in sys.modules and LIBRARY_PATCHES.is_first((by, module, kind)):
         for method, wrapper in wrappers.items():
             LIBRARY_PATCHES.around(getattr(sys.modules[module], kind), method)(wrapper)
 
@@ -62,7 +63,7 @@ def _shared_weights_of(models: Iterable[nn.Module], is_the_end: bool = False) ->
     stack = ExitStack()
     for optimizer in watch.training(param for model in models for param in model.parameters()):
         if is_the_end:
-            optimizer.synchronize()
+            optimizer.end_training()
         stack.enter_context(optimizer.shared_weights())
     return stack
 

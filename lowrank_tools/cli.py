@@ -15,11 +15,25 @@ COMMANDS = {
     "tokenize": "turn text files into a folder of tokens",
     "run": "run a training script that cannot be edited, with lowrank switched on",
     "check": "verify every back end on this cluster, and measure its links",
-    "lighthouse": "tell the sites of a run who is there",
+    "status": "show how far a run of sites is, and what each site is doing",
+    "export": "write the shared weights of a run of sites as safetensors",
     "plan": "predict bytes, memory and step time on a cluster",
     "report": "compare runs in an HTML page or a CSV file",
 }
-TOOLS_NEED = ("backports", "filetype", "fsspec", "hjson", "matplotlib", "pyarrow", "tokenizers", "tqdm", "transformers")
+NEEDS = {
+    "tools": (
+        "backports",
+        "filetype",
+        "fsspec",
+        "hjson",
+        "matplotlib",
+        "pyarrow",
+        "tokenizers",
+        "tqdm",
+        "transformers",
+    ),
+    "sites": ("cryptography", "msgspec", "obstore", "safetensors"),
+}
 
 
 def command_module(name: str) -> ModuleType:
@@ -48,9 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LowRankError as error:
         print(f"lowrank: {error}", file=sys.stderr, flush=True)
     except ModuleNotFoundError as error:
-        if str(error.name).partition(".")[0] not in TOOLS_NEED:
+        extra = next((extra for extra, needs in NEEDS.items() if str(error.name).partition(".")[0] in needs), None)
+        if extra is None:
             raise
-        print(f'lowrank: {error.name} is not installed. In the checkout, run pip install ".[tools]".', file=sys.stderr)
+        fix = f'In the checkout, run pip install ".[{extra}]".'
+        print(f"lowrank: {error.name} is not installed. {fix}", file=sys.stderr)
     except OSError as error:
         if error.filename is None:
             raise

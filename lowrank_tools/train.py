@@ -106,7 +106,8 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
         facts["ranks"] = {name: plan.rank for name, plan in trainee.optimizer.engine.plan.matrices.items()}
     if setup.site:
         vocabulary = json.dumps(load_tokenizer(str(corpus.folder)).get_vocab(), sort_keys=True)
-        trainee.optimizer.engine.strategy.syncs.facts["the tokenizer"] = f"{zlib.crc32(vocabulary.encode()):08x}"
+        trainee.optimizer.site.facts["the tokenizer"] = f"{zlib.crc32(vocabulary.encode()):08x}"
+        trainee.optimizer.site.last_step = recipe.steps
     say(
         f"Training {facts['parameters']:,} parameters with {facts['optimizer']}, {setup.backend}, {world_size()} "
         "workers"

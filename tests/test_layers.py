@@ -22,7 +22,7 @@ FORBIDDEN = {
     "fsdp_lowrank": {"ds_lowrank", "lowrank_tools", "benchmarks", "deepspeed"},
     "lowrank_tools": {"benchmarks"},
 }
-OF_NAMED_TUPLES = ("_replace", "_asdict")
+OF_NAMED_TUPLES = ("_replace", "_asdict", "_fields")
 """Public, despite the underscore."""
 
 

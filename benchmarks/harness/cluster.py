@@ -107,8 +107,11 @@ class Cluster:
         for pipe in self._pipes:
             pipe.send((function, args))
 
+    def has_result(self, rank: int, seconds: float) -> bool:
+        return self._pipes[rank].poll(seconds)
+
     def result(self, rank: int, seconds: float = 600) -> Any:
-        if not self._pipes[rank].poll(seconds):
+        if not self.has_result(rank, seconds):
             raise RankError(f"Rank {rank} gave no answer in {seconds:g} s")
         return self._pipes[rank].recv()
 

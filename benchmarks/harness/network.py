@@ -24,6 +24,13 @@ def available() -> bool:
     )
 
 
+def _discipline(bytes_a_second: float | None, queue_bytes: int) -> str:
+    if not bytes_a_second:
+        return "pfifo"
+    burst = max(4000, int(bytes_a_second / 500))  # The bucket fills while a step computes, so it holds only 2 ms.
+    return f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit {queue_bytes}"
+
+
 class Network:
     """Traffic between the ranks of one node stays on its loopback, so only what crosses between nodes is counted."""
 
@@ -58,18 +65,27 @@ class Network:
 
     def sent(self) -> float:
         """The bytes that a node has sent so far, with headers and acknowledgements: the mean over nodes."""
-        tables = [Path(f"/proc/{holder}/net/dev").read_text() for holder in self._holders]
-        return sum(int(table.partition(f"{INTERFACE}:")[2].split()[8]) for table in tables) / self.nodes
+        return sum(self._counters(node)[8] for node in range(self.nodes)) / self.nodes
+
+    def received(self, node: int) -> int:
+        return self._counters(node)[0]
 
     def limit(self, bytes_a_second: float | None) -> None:
         """Limit what each node can send."""
         for holder in self._holders:
-            discipline = "pfifo"
-            if bytes_a_second:
-                # The bucket fills while a step computes, so it is kept to 2 ms of traffic.
-                burst = max(4000, int(bytes_a_second / 500))
-                discipline = f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit 8000000"
-            self._run(holder, f"tc qdisc replace dev {INTERFACE} root {discipline}")
+            self._run(holder, f"tc qdisc replace dev {INTERFACE} root {_discipline(bytes_a_second, 8_000_000)}")
+
+    def limit_both_ways(self, node: int, bytes_a_second: float) -> None:
+        """Limit one node's link, with queues of half a second."""
+        discipline = _discipline(bytes_a_second, int(bytes_a_second / 2))
+        self._run(self._holders[node], f"tc qdisc replace dev {INTERFACE} root {discipline}")
+        self._run(self._hub, f"tc qdisc replace dev port{node} root {discipline}")
+
+    def allow_only_outbound(self, node: int) -> None:
+        """Drop every connection that another node opens to this one, as a NAT does. It needs nftables."""
+        chain = "nft add chain inet firewall input { type filter hook input priority 0 ; }"
+        rule = f"nft add rule inet firewall input iifname {INTERFACE} tcp flags & (syn|ack) == syn drop"
+        self._run(self._holders[node], "nft add table inet firewall", chain, rule)
 
     def separate(self, first: int, second: int, apart: bool = True) -> None:
         """Lose all packets between two nodes in silence, by sending them to a card that is not there."""
@@ -90,6 +106,10 @@ class Network:
         for process in self._processes:
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
+
+    def _counters(self, node: int) -> list[int]:
+        table = Path(f"/proc/{self._holders[node]}/net/dev").read_text()
+        return list(map(int, table.partition(f"{INTERFACE}:")[2].split()[:16]))
 
     def _start(self, *command: str) -> int:
         """It reads a pipe of ours, so it ends when this process does, however that happens."""

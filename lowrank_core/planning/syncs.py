@@ -24,6 +24,9 @@ LEAST_SHARE = 1 / 64
 """A sync sends at least this much of a hidden matrix."""
 LARGE = 1 << 16
 
+Windows = Sequence[tuple[str, Span]]
+"""Runs of parameters, each with its parameter's name."""
+
 
 class Fragment(NamedTuple):
     name: str
@@ -79,9 +82,20 @@ class SyncPlan(Plan):
 
     def whole_parts(self) -> list[list[Fragment]]:
         """For the average that ends a run."""
-        return [
-            [each._replace(bits=max(each.bits, LAST_AVERAGE_BITS), share=1.0) for each in part] for part in self.parts
-        ]
+        return [whole(part) for part in self.parts]
+
+
+def whole(part: Sequence[Fragment]) -> list[Fragment]:
+    return [each._replace(bits=max(each.bits, LAST_AVERAGE_BITS), share=1.0) for each in part]
+
+
+def windows_by_bits(part: Sequence[Fragment], turn: int) -> dict[int, Windows]:
+    """Return what a part's sync number `turn` sends, from the fewest bits to the most."""
+    windows: dict[int, list[tuple[str, Span]]] = {}
+    for fragment in part:
+        for window in fragment.windows(turn):
+            windows.setdefault(fragment.bits, []).append((fragment.name, window))
+    return {bits: windows[bits] for bits in sorted(windows)}
 
 
 def plan_syncs(parameters: Sequence[Parameter], settings: Settings, element_size: int) -> SyncPlan:
@@ -91,7 +105,7 @@ def plan_syncs(parameters: Sequence[Parameter], settings: Settings, element_size
     numel, codec, budget = sum(p.numel for p in parameters), codec_of(settings), settings.budget(element_size)
 
     def fragments(bits: int, share: float) -> list[Fragment]:
-        return [_whole(p, bits, share, p.name in dense, codec) for p in parameters if p.numel]
+        return [_fragment(p, bits, share, p.name in dense, codec) for p in parameters if p.numel]
 
     def step_bytes(bits: int, share: float) -> float:
         return sum(each.average_bytes for each in fragments(bits, share)) / steps
@@ -113,7 +127,7 @@ def plan_syncs(parameters: Sequence[Parameter], settings: Settings, element_size
     return SyncPlan({}, bits, max(bits, VECTOR_BITS), 0, *sizes, rules, codec, budget, parts)
 
 
-def _whole(parameter: Parameter, bits: int, share: float, is_dense: bool, codec: Codec) -> Fragment:
+def _fragment(parameter: Parameter, bits: int, share: float, is_dense: bool, codec: Codec) -> Fragment:
     span = Span(0, parameter.numel)
     if is_dense or len(parameter.shape) < 2:
         return Fragment(parameter.name, span, max(bits, VECTOR_BITS), 1.0, codec)
@@ -124,13 +138,13 @@ def _whole(parameter: Parameter, bits: int, share: float, is_dense: bool, codec:
 
 def _cut(wholes: Sequence[Fragment], count: int) -> list[list[Fragment]]:
     """Into parts of equal bytes, between blocks."""
-    part_bytes, before = sum(whole.average_bytes for whole in wholes) / count, 0.0
+    part_bytes, before = sum(each.average_bytes for each in wholes) / count, 0.0
     parts: list[list[Fragment]] = [[] for _ in range(count)]
-    for whole in wholes:
-        blocks_a_byte = whole.blocks / whole.average_bytes
+    for each in wholes:
+        blocks_a_byte = each.blocks / each.average_bytes
         edges = [BLOCK * round((index * part_bytes - before) * blocks_a_byte) for index in range(count + 1)]
         for part, start, stop in zip(parts, edges, edges[1:]):
-            if (span := Span(start, stop).overlap(whole.span)).length:
-                part.append(whole._replace(span=span))
-        before += whole.average_bytes
+            if (span := Span(start, stop).overlap(each.span)).length:
+                part.append(each._replace(span=span))
+        before += each.average_bytes
     return parts

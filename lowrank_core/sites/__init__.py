@@ -1,1 +1,1 @@
-"""Sites: separate jobs that train one model. docs/sites.md has the protocol."""
+"""Separate jobs that train one model, and meet only in an object store. docs/sites.md describes the protocol."""

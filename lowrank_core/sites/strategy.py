@@ -1,14 +1,14 @@
 """The strategy of a site: local steps, with the whole job as one node."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
-from lowrank_core.comm.agreement import on_every_rank
 from lowrank_core.engine.parts import Parts
 from lowrank_core.errors import LowRankError
-from lowrank_core.method.outer import SHORT_MOMENTUM
+from lowrank_core.rules.rule import Hyperparameters
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
-from . import addresses, lighthouse
 from .syncs import SiteSyncs
 
 
@@ -17,65 +17,69 @@ class SiteSteps(LocalSteps):
 
     syncs: SiteSyncs
 
-    def __init__(self, parts: Parts) -> None:
-        layout = parts.layout
-        with on_every_rank():
-            if layout.topology.nodes > 1:
-                raise LowRankError(
-                    f"A site is one node, but this job has {layout.topology.nodes}. Shard over all its ranks, with no "
-                    "replicas and no 'node_size'; or start each node as a site of its own."
-                )
-            if layout.topology.local_rank == 0:
-                lighthouse.coordination()
-                addresses.read_secret()
+    def __init__(self, parts: Parts, groups: Callable[[], Sequence[Hyperparameters]]) -> None:
+        if (nodes := parts.layout.topology.nodes) > 1:
+            raise LowRankError(
+                f"A site is one node, but this job has {nodes}. Shard over all its ranks, with no replicas and no "
+                "'node_size'; or start each node as a site of its own."
+            )
         super().__init__(parts)
-        # A site that joins late lands the run's syncs before its own first step.
-        self.shared.choose_outer_step(SHORT_MOMENTUM)
+        self._groups = groups
 
     @property
     def has_shared_weights(self) -> bool:
-        """Once they are the run's, only its log may change them."""
-        return self.syncs.run is not None
+        return bool(self.syncs.saved())
+
+    @property
+    def shows_own_weights(self) -> bool:
+        return not self.is_level and not self.set_aside
 
     def before_forward(self) -> None:
         super().before_forward()
-        self._join()
+        self.join()
 
     def synchronize(self) -> None:
-        if self.syncs.has_joined:
-            super().synchronize()
+        if self.syncs.site is None:
+            self.join()
         else:
-            self._join()
+            super().synchronize()
+
+    def before_weights_are_loaded(self) -> None:
+        """Only the run's log changes the shared weights. What a script loads becomes part of this site's delta."""
+        if not self.set_aside:
+            self.masters.before_weights_are_loaded()
 
     def before_parameters_change(self) -> None:
-        if self.syncs.run is not None:
+        if self.has_shared_weights:
             raise LowRankError(
                 "The parameters to train have changed, and all sites must train the same ones for the whole run. Stop "
-                "every site, and begin a new run from the saved weights."
+                "every site, and found a run in another store from the saved weights."
             )
 
     def before_letting_go(self) -> None:
-        if self.syncs.has_joined:
+        if self.syncs.site is not None:
             self.synchronize()
 
     def close(self) -> None:
         self.syncs.abandon()
 
-    def _make_syncs(self) -> SiteSyncs:
-        return SiteSyncs(self.plan, self.parts, self.shared)
-
-    def _leave_level(self) -> None:
-        self._join()
-        self.is_level = False
-
     @torch.no_grad()
-    def _join(self) -> None:
-        if self.syncs.has_joined:
+    def join(self) -> None:
+        if self.syncs.site is not None:
             return
         self.take_own_weights_back()
         with self.parts.workspace.arithmetic():
             self._before_weights_are_used()
             if not self.has_shared_weights:
                 self.shared.begin_from_own(self.shards)
-            self.syncs.join(self.parts.stats)
+            if self.shared.outer is None:
+                self.shared.choose_outer_step(self._node_momentum(self._groups()))
+            self.syncs.join()
             self.parts.share_weights()
+
+    def _make_syncs(self) -> SiteSyncs:
+        return SiteSyncs(self.plan, self.parts, self.shared)
+
+    def _leave_level(self) -> None:
+        self.join()
+        self.is_level = False

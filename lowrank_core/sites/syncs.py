@@ -1,251 +1,289 @@
-"""The syncs of a site: it offers its deltas, and lands the entries of the run's log."""
+"""Joins the engine's local steps to a run of sites: it founds or joins the run, and tells the user what happens."""
 
-import hashlib
-import json
+import asyncio
+import math
+import secrets
+import threading
 import time
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+import weakref
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+import msgspec
 
-from lowrank_core.codecs import levels
 from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.engine.parts import Parts
-from lowrank_core.errors import LostPeer, LowRankError
-from lowrank_core.layout.shard import Layout
+from lowrank_core.errors import LowRankError
+from lowrank_core.log import logger
+from lowrank_core.planning.store_traffic import store_traffic
 from lowrank_core.planning.syncs import SyncPlan
-from lowrank_core.settings import Settings
 from lowrank_core.stats import Stats
-from lowrank_core.strategies.local_steps.packing import packings
 from lowrank_core.strategies.local_steps.shared import SharedWeights
 from lowrank_core.strategies.local_steps.syncs import Syncs
 
-from . import carrier, timing
-from .channel import Payload
-from .desk import State
-from .log import Entry, Head, Offer, Slot
-from .member import Member
-from .orders import Order, next_order
-from .payloads import Payloads
+from . import identity, snapshots
+from .batches import Batches
+from .identity import Run
+from .pace import Pace
+from .ranks import Ranks, Waits
+from .records import Commit, commit_key, digest, read_commit
+from .sealing import read_secret
+from .site import Site
+from .store import Store, connect
+from .weights import SiteWeights
 
-PROTOCOL = 2
-AGREED_SETTINGS = ("rule", "local_steps", "outer_lr", "outer_momentum")
+T = TypeVar("T")
+FIRST_COMPLAINT, LONGEST_SLEEP, SECONDS_TO_STOP = 30.0, 0.25, 5.0
+_KINDS = {"offers": "deltas", "snapshots": "snapshots"}
 
 
 class SiteSyncs(Syncs):
-    """Every method is collective in the site. `steps` are the run's: a slow site leaves some out."""
+    """Every method but `abandon` and `saved` is collective in the site. `steps` are the run's."""
 
     def __init__(self, plan: SyncPlan, parts: Parts, shared: SharedWeights) -> None:
         super().__init__(plan, parts, shared)
-        settings, layout = parts.settings, parts.layout
-        self._settings = settings
-        self._member: Member | None = None
-        """On rank 0."""
-        sizes = [(shard.info.numel, shared.weights[shard], shared.momenta[shard]) for shard in shared.weights]
-        self._payloads = Payloads(plan, sum(numel * (w.itemsize + m.itemsize) for numel, w, m in sizes))
-        self.facts = _facts(plan, settings, layout, shared)
-        """On which all sites must agree."""
-        self.run: float | None = None
-        self.head = Head(0, 0, "")
-        self.has_joined = False
-        self._name, self._offers_made = "", 0
-        self._offered: dict[Slot, tuple[str, float, float, dict[int, Tensor]]] = {}
-        """Each open offer's id, tokens and norm, and this rank's share of its blocks."""
-        self._tokens = [0.0] * len(plan.parts)
-        """That each part's delta has come from."""
-        self._since = [0] * len(plan.parts)
-        """The entries that had landed when each part's delta began."""
-        self._versions: list[int | None] = [None] * len(plan.parts)
-
-    def join(self, stats: Stats) -> None:
-        """Returns once this site is level with the run. If there is none, one of the sites that are there founds it."""
-        if self.run is None:
-            fingerprints = [int(self._shared.measure(part).fingerprint) for part in self._plan.parts]
-            self.head = Head(0, 0, _digest(fingerprints))
-        before = self.head
+        self._parts, self._settings, self.name = parts, parts.settings, str(parts.settings.site)
+        self._is_first = parts.layout.topology.local_rank == 0
         with on_every_rank():
-            if self._layout.topology.local_rank == 0:
-                self._member = Member(self._settings, self.facts, self.run, self.head, self._payloads)
-        self._name = gather_json(self._member and self._member.desk.site)[0]
-        self.has_joined = True
-        self._obey(stats, lambda order: order.is_level)
-        if self.head != before:  # Some of its delta may have been sent since it was saved.
-            self._shared.overwrite_own()
-        self._since = [self.head.entries] * self._payloads.parts
-        self.steps = stats.run_steps = self.head.step
+            self._secret, self._client = read_secret(), connect(str(parts.settings.store))
+        self.facts = identity.facts_of(parts)
+        self.last_step: int | None = None
+        """A trainer that knows where the run ends sets it, so that nothing is offered for a later step."""
+        self.left_out = 0
+        """The steps of the run that this process has jumped over."""
+        self.batches = Batches(self.name)
+        self.site: Site | None = None
+        self._place: dict[str, Any] = {}
+        self._buffers_key, self._has_landed = "", False
+        self._most_sites = self._averages = self._steps_past_the_end = 0
+
+    def join(self) -> None:
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=_serve, args=(loop,), name="lowrank-store", daemon=True)
+        thread.start()
+        self._stop = weakref.finalize(self, _stop, loop, thread)
+        self._store = Store(self._client, str(self._settings.store), self._secret)
+        self._pace = Pace(self._store, time.monotonic, self._settings.site_timeout)
+        self._ranks = Ranks(loop, self._pace, gather_json, self._layout.topology.local_rank)
+        self._weights = SiteWeights(self._plan, self._parts, self._shared, self.limits)
+        self.site = Site(self.name, self._store, self._pace, self._ranks, self._weights, self._delay)
+        self._has_landed = False
+        self._wait(self._join(self.site))
+        self._note_progress(self.site, self._parts.stats, own_steps=0)
 
     def advance(self, stats: Stats) -> None:
-        tokens = sum(gather_json(self._layout.tokens.take()))
-        tokens = self._settings.site_tokens or tokens
-        if not tokens and stats.steps and not any(self._tokens) and not self._offers_made:
-            raise LowRankError(
-                "lowrank could not count this site's tokens, as happens if the whole model is compiled, or not called "
-                "with a tensor. Set 'site_tokens' to the tokens of one step, over all of the site's ranks."
-            )
-        self._tokens = [each + tokens for each in self._tokens]
-        self.steps += 1
-        own_step, offers_before, parts = self.steps, self._offers_made, self._payloads.parts
-
-        def offer_and_wait(order: Order) -> bool:
-            """A site that has fallen behind offers for as many steps ahead as it has left out."""
-            self.steps = max(self.steps, order.clock, self.head.step)
-            last = self.steps + min(max(0, order.clock - own_step), parts // 2)
-            if self._offers_made == offers_before:  # The hub waits only for sites that it has had an offer from.
-                last = max(last, self.head.step + 1)
-            for step in range(self.head.step + 1, min(last, self.head.step + parts) + 1):
-                if Slot(False, step) not in self._offered:
-                    self._offer(Slot(False, step))
-            return self.head.step >= self.steps - self._delay
-
-        self._obey(stats, offer_and_wait)
-        stats.run_steps = self.steps
+        site, weights = self.site, self._weights
+        assert site is not None
+        self._pace.step_ended()
+        by_rank = gather_json([self._layout.tokens.take(), self.batches.take()])
+        tokens = self._settings.site_tokens or sum(count for count, _ in by_rank) / self._layout.tensor_parallel
+        self.batches.note_own_step(by_rank[0][1], tokens, site.process)
+        weights.tokens = [each + tokens for each in weights.tokens]
+        site.report = self._pace.report(tokens, self.batches.checksums)
+        self._steps_past_the_end += self.steps == self.last_step
+        if self._steps_past_the_end > 1:  # One such step is a trainer's that has come after the end.
+            self.last_step, self._steps_past_the_end = None, 0
+        self._wait(site.advance(self.last_step or math.inf))
+        self._note_progress(site, stats, own_steps=1)
+        self.batches.compare(site.landed.members)
 
     def finish(self, stats: Stats) -> None:
-        self._set_finishing(True)
-        self._obey(stats, lambda order: not self._offered)
-        for index in range(self._payloads.parts):
-            self._offer(Slot(True, index))
-        self._obey(stats, lambda order: not self._offered)
-        self._set_finishing(False)
-        self._shared.overwrite_own()
+        assert self.site is not None
+        if self._wait(self.site.finish()):
+            self._shared.overwrite_own()
+        else:
+            self._shared.hide_delta(self.steps)
+            self._warn("this site came too late for the average, and takes it. Its last work is sent if it trains on.")
+        self._wait(self._take_buffers_of(self.site.landed))
+        self._note_progress(self.site, stats, own_steps=0)
+
+    @property
+    def others_have_ended(self) -> bool:
+        """Return whether all other sites have synchronized, or wait to, at a step that this one has reached."""
+        assert self.site is not None
+        known = self.site.known
+        wishes = [each.wish for each in known.members if each.is_present and each.site != self.name]
+        are_waiting = bool(wishes) and all(each.is_synchronizing and (each.until or 0) <= self.steps for each in wishes)
+        return are_waiting or (known.is_level and known.averages > self._averages)
+
+    def declare_stream(self, stream: int, is_its_start: bool) -> bool:
+        """Return whether this is the first time that a site of this name reads that stream."""
+        assert self.site is not None
+        is_new = self.site.stream is None or (is_its_start and self.site.stream != stream)
+        if is_new:
+            self._wait(self.site.declare_stream(stream))
+        return is_new
+
+    def share_of_stream(self) -> tuple[int, int]:
+        """Return this site's place among those that have declared the same stream, and their number."""
+        assert self.site is not None
+        readers = [each.site for each in self.site.known.members if each.wish.stream == self.site.stream]
+        return readers.index(self.name), len(readers)
 
     def abandon(self) -> None:
-        """Leave the run, with no collective."""
-        member, self._member, self.has_joined = self._member, None, False
-        self._offered, self._versions = {}, [None] * self._payloads.parts
-        if member is not None:
-            member.close()
+        if self.site is not None:
+            self._place, self.site = self.saved(), None
+            self._stop()
 
     def saved(self) -> dict[str, Any]:
-        return {"run": self.run, "entries": self.head.entries, "step": self.head.step, "chain": self.head.chain}
+        if self.site is None or not self.site.has_joined:
+            return self._place
+        landed = self.site.landed
+        return {"run": self.run.id, "site": self.name, "commit": landed.number, "digest": landed.digest}
 
     def resume(self, saved: dict[str, Any]) -> None:
-        self.run = saved.get("run")
-        self.head = Head(saved.get("entries", 0), saved.get("step", 0), saved.get("chain", ""))
+        self._place = saved
 
-    def _obey(self, stats: Stats, is_done: Callable[[Order], bool]) -> None:
-        """Carries out orders. `is_done` is asked whenever there are no more."""
-        patience, idle_since, complaints = 0.0, time.monotonic(), 0
-        while True:
-            with self.link.waits.running() if patience else nullcontext():
-                order, payload = self._next_order(patience, time.monotonic() - idle_since)
-            for kind, size in order.sent.items():
+    def _wait(self, waits: Waits[T]) -> T:
+        began, complaints, pace = time.monotonic(), 0, self._pace
+        try:
+            while True:
+                next(waits)
+                with self.link.waits.running():
+                    time.sleep(min(pace.poll_seconds(), LONGEST_SLEEP))
+                if (waited := time.monotonic() - began) > FIRST_COMPLAINT * 2**complaints:
+                    complaints, cause = complaints + 1, self._store.trouble and f" The store: {self._store.trouble}."
+                    self._say("This site has been waiting for %.0f s, now for %s.%s", waited, pace.waiting_for, cause)
+        except StopIteration as end:
+            pace.note("")
+            return end.value
+        except BaseException:
+            self.abandon()
+            if self._place and self._has_landed:  # It may have stopped in the middle of a commit.
+                self._place = {"run": self._place["run"]}
+            raise
+
+    def _join(self, site: Site) -> Waits[None]:
+        ranks, store, own = self._ranks, self._store, self._own_run()
+        yield from ranks.run_on_first(store.check_create, "the store")
+        found = yield from ranks.run(identity.read_run(store), "the store")
+        if not all(ranks.gather(found is not None)):
+            yield from self._found(own) if own.founder == self.name else self._wait_for_founder(own)
+            found = yield from ranks.run(identity.read_run(store), "the store")
+        assert found is not None
+        identity.require_to_belong(own, found, store.name)
+        self.run, self._shared.outer, place = found, found.outer, self._place if own.origin == found.id else {}
+        stored = yield from ranks.run(store.read(commit_key(place.get("commit", 0))), "the store")
+        if stored is None or place.get("digest") not in (None, digest(stored)):
+            raise LowRankError(
+                f"{store.name} lacks commit {place.get('commit', 0)} as this site knows it, so it has lost a part of "
+                "the run. Found a run in another store, from the newest checkpoint."
+            )
+        start, has_first_weights = read_commit(stored), own.first_weights == found.first_weights
+        if not place and not has_first_weights:
+            self._warn(
+                f"this site's own weights give way to those of the run {found.id}, founded by {found.founder!r}."
+            )
+        if place.get("site") != self.name and found.id != own.id:  # A delta that it has loaded is not its own to send.
+            self._shared.overwrite_own()
+        self._buffers_key, self._has_landed = start.buffers if place else "", True
+        yield from site.join(start if "commit" in place or has_first_weights else None, self.steps)
+        changed = yield from self._take_buffers_of(site.landed)
+        if changed:
+            self._warn(f"this site's buffers give way to the run's: {', '.join(changed[:3])}{changed[3:] and ', ...'}.")
+        self._say("The site %r is in the run %s, at step %d.", self.name, found.id, site.steps)
+
+    def _own_run(self) -> Run:
+        shared, layout, settings = self._shared, self._layout, self._settings
+        shared.wait_for_copies()
+        sums = [identity.checksums(tensors, layout) for tensors in (shared.weights, shared.momenta)]
+        return Run(
+            id=gather_json(secrets.token_hex(8))[0],
+            founder=settings.founder or "",
+            facts=self.facts,
+            shapes={shard.name: shard.info.shape for shard in shared.weights},
+            parts=[[(each.name, *each.span, each.bits, each.share) for each in part] for part in self._plan.parts],
+            dtype=str(layout.dtype).removeprefix("torch."),
+            outer=shared.outer_step_in_use(),
+            first_weights=digest(msgspec.json.encode(sums)),
+            frozen=identity.frozen_checksums(self._parts),
+            origin=self._place.get("run"),
+            last_step=self.last_step,
+        )
+
+    def _found(self, own: Run) -> Waits[None]:
+        """The object `run` comes last, so a run exists only once it is whole."""
+        ranks, store = self._ranks, self._store
+        self._say("The site %r founds the run %s in %s, with its own weights.", self.name, own.id, store.name)
+        store.prefix = f"{own.id}/"
+        for part in range(self._weights.parts):
+            upload = snapshots.write_chunks(store, part, 0, self._weights.read_snapshot(part))
+            yield from ranks.run(upload, f"the upload of the first weights, part {part + 1} of {self._weights.parts}")
+
+        async def complete() -> None:
+            await asyncio.gather(*(store.write(snapshots.snapshot_key(part, 0), b"") for part in range(len(own.parts))))
+            await store.write(key, buffers)
+            await store.write(commit_key(0), msgspec.json.encode(Commit(0, own.id, self.steps, key)))
+            store.prefix = ""
+            await store.create("run", msgspec.json.encode(own))
+
+        key, buffers = identity.pack_buffers(self._layout)
+        yield from ranks.run_on_first(complete, "the store")
+
+    def _wait_for_founder(self, own: Run) -> Waits[None]:
+        if not own.founder:
+            raise LowRankError(
+                f"{self._store.name} holds no run. To begin one, set 'founder' at every site to the name of the site "
+                "whose weights it is to begin from."
+            )
+
+        async def watch() -> None:
+            while not await self._store.has("run"):
+                await self._pace.pause()
+
+        self._say("The site %r waits for %r to found the run in %s.", self.name, own.founder, self._store.name)
+        yield from self._ranks.run_on_first(watch, f"the founder {own.founder!r}")
+
+    def _take_buffers_of(self, commit: Commit) -> Waits[list[str]]:
+        """A site that goes on from its checkpoint keeps its own buffers, unless an average has replaced them since."""
+        if commit.buffers == self._buffers_key and not commit.is_level:
+            return []
+        content = yield from self._ranks.run(self._store.require(commit.buffers), "the run's buffers")
+        with on_every_rank():
+            return list(identity.take_buffers(content, self._layout))
+
+    def _note_progress(self, site: Site, stats: Stats, own_steps: int) -> None:
+        self.left_out += max(0, site.steps - self.steps - own_steps)
+        self.steps = stats.run_steps = site.steps
+        self._averages = self._averages if own_steps else site.landed.averages
+        for commit, is_outlier in self._weights.ended:
+            stats.sites, stats.rejected_syncs = len(commit.weights), stats.rejected_syncs + bool(commit.outliers)
+            stats.repairs += commit.replicas_differ
+            if is_outlier and commit.slot is not None:
+                self._warn_of_outlier(commit.slot.parts(self._weights.parts)[0], f"the site {self.name!r}")
+            if commit.replicas_differ:
+                self._warn("the sites' shared weights differed, and were read from the store again. Suspect a device.")
+        self._weights.ended.clear()
+        for sent in gather_json(self._store.take_sent()):
+            for folder, size in sent.items():
+                kind = _KINDS.get(folder, "control")
                 stats.bytes_by_kind[kind] = stats.bytes_by_kind.get(kind, 0.0) + size
-            if order.failure is not None:
-                self.abandon()
-                raise (LostPeer if order.kind == "give up" else LowRankError)(order.failure)
-            if order.kind != "none":
-                self._carry_out(order, payload, stats)
-                patience, idle_since, complaints = 0.0, time.monotonic(), 0
-                continue
-            self.run = order.run
-            if is_done(order):
-                return
-            patience = 2 * timing.POLL
-            if (waited := time.monotonic() - idle_since) > timing.COMPLAINT * 2**complaints:
-                complaints += 1
-                self._warn(f"this site has been waiting for {waited:.0f} s, for {order.waiting_for}.")
+        sites = max(2, sum(member.is_present for member in site.known.members))
+        if site.report.step and sites > self._most_sites:
+            self._most_sites, ranks = sites, self._layout.topology.node_size
+            steps = [each.report.step for each in site.known.members if each.is_present and each.report.step]
+            hour = store_traffic(self._plan, sites, ranks).times(3600 / min([site.report.step, *steps]))
+            self._say("At this pace and with %d sites, this site will use in an hour about %s.", sites, hour)
 
-    def _next_order(self, patience: float, waited: float) -> tuple[Order, Payload]:
-        order: Order | None = None
-        payload: Payload = b""
-        if self._member is not None:
-            order, payload, notes = self._member.wait_for(next_order(self._member, patience))
-            for note in notes:
-                warnings.warn(note, stacklevel=1)
-            if waited > timing.GIVING_UP:
-                failure = f"This site has waited for {waited:.0f} s, for {order.waiting_for}. Check the network."
-                order = order._replace(kind="give up", failure=failure)
-        return Order(*gather_json(order)[0]), payload
-
-    def _carry_out(self, order: Order, payload: Payload, stats: Stats) -> None:
-        if order.kind == "land":
-            self.run = order.run
-            self._land_entry(Entry.read(order.header, payload), stats)
-            return
-        self._shared.wait_for_copies()
-        runs = carrier.state_runs(self._shared, self._layout)
-        if order.kind == "give":
-            state = State(self.head, carrier.collect(runs, self._payloads.state_bytes, self._layout))
-            self._on_desk(lambda desk: setattr(desk, "state_to_give", state if desk.state_is_wanted else None))
-            return
-        carrier.deal(payload, runs, self._layout)
-        self._shared.overwrite_own()
-        self.run, self.head, self._offered = order.run, Head(*order.header["head"]), {}
-        self._tokens, self._versions = [0.0] * self._payloads.parts, [None] * self._payloads.parts
-        self._since = [self.head.entries] * self._payloads.parts
-        self._on_desk(lambda desk: desk.offers.clear())
-        stats.repairs += 1
-
-    def _offer(self, slot: Slot) -> None:
-        (part, turn), index = self._payloads.part(slot), self._payloads.part_index(slot)
-        norm, limit, fingerprint = torch.stack(self._measure(index, part)).tolist()
-        self.limits.sync_ended(index, limit)  # For as long as it is not known whether the offer counts.
-        packed = packings(part, turn, self._layout)
-        encoded = {
-            bits: levels.encode(packing.pack(self._shared.delta).view(-1, levels.BLOCK), bits)
-            for bits, packing in packed.items()
-        }
-        payload = carrier.collect(carrier.sync_runs(encoded, packed), self._payloads.size(slot), self._layout)
-        self._offers_made += 1
-        name, tokens = f"{self._name}/{self._offers_made}", self._tokens[index]
-        self._offered[slot] = name, tokens, norm, encoded
-        delta, shared = (tokens, self._since[index], norm, limit), (self._versions[index], int(fingerprint))
-        offer = Offer(name, self._name, slot, *delta, *shared, self.steps, payload)
-        self._on_desk(lambda desk: desk.offers.update({name: offer}))
-
-    def _land_entry(self, entry: Entry, stats: Stats) -> None:
-        verdict, layout, self.head = entry.verdict, self._layout, entry.head
-        (part, turn), index = self._payloads.part(verdict.slot), self._payloads.part_index(verdict.slot)
-        name, tokens, norm, own = self._offered.get(verdict.slot, ("", 0.0, 0.0, {}))
-        if name in (*verdict.accepted, *verdict.outliers) or not verdict.slot.is_last:
-            self._offered.pop(verdict.slot, None)
-        self._versions[index] = entry.head.entries
-        stats.sites, stats.rejected_syncs = len(verdict.accepted), stats.rejected_syncs + bool(verdict.outliers)
-        if verdict.accepted:
-            packed, arrived = packings(part, turn, layout), []
-            shapes = {bits: (e.share.length // levels.BLOCK, levels.block_bytes(bits)) for bits, e in packed.items()}
-            encoded = {
-                bits: torch.empty(shape, dtype=torch.uint8, device=layout.device) for bits, shape in shapes.items()
-            }
-            carrier.deal(entry.payload, carrier.sync_runs(encoded, packed), layout)
-            for bits, packing in packed.items():
-                mean = levels.decode(encoded[bits], bits, layout.dtype).view(-1)
-                is_in = name in verdict.accepted
-                sent = levels.decode(own[bits], bits, layout.dtype).view(-1) if is_in else torch.zeros_like(mean)
-                arrived += packing.unpack(mean, sent)
-            self._shared.step(part, arrived, plain=verdict.slot.is_last)
-        if name in verdict.accepted:
-            self._tokens[index] -= tokens
-            self._since[index] = entry.head.entries
-            self.limits.sync_ended(index, norm)
-        if name in verdict.outliers:
-            self._drop_outlier(index, f"the site {self._settings.site!r}")
-
-    def _set_finishing(self, is_finishing: bool) -> None:
-        self._on_desk(lambda desk: setattr(desk, "is_finishing", is_finishing))
-
-    def _on_desk(self, change: Callable[[Any], None]) -> None:
-        if (member := self._member) is not None:
-            member.call(lambda: change(member.desk))
+    def _say(self, message: str, *arguments: object) -> None:
+        if self._is_first:
+            logger.info(message, *arguments)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
 
 
-def _facts(plan: SyncPlan, settings: Settings, layout: Layout, shared: SharedWeights) -> dict[str, Any]:
-    shapes = [[shard.name, shard.info.shape, shard.info.embedding] for shard in shared.weights]
-    numel = sum(shard.info.numel for shard in shared.weights)
-    model = f"{numel:,} trained parameters, with names and shapes {_digest(shapes)[:8]}"
-    facts = {
-        "the protocol's version": PROTOCOL,
-        "the model": model,
-        "the dtype of the shared weights": str(layout.dtype),
-    }
-    facts |= {f"the setting {key!r}": getattr(settings, key) for key in AGREED_SETTINGS}
-    facts |= {"the setting 'dense'": sorted(settings.dense), "the setting 'wire_bits'": plan.bits}
-    return facts | {"the bytes of a step, from 'compression' and the dtype": plan.fixed_bytes}
+def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    """It also runs when the program ends, since a request that outlived the interpreter would crash it."""
+
+    async def cancel_all() -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        loop.stop()
+
+    asyncio.run_coroutine_threadsafe(cancel_all(), loop)
+    if thread is not threading.current_thread():
+        thread.join(SECONDS_TO_STOP)

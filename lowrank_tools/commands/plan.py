@@ -13,6 +13,7 @@ from lowrank_core.settings import read_settings
 from lowrank_core.spans import ceil_div
 from lowrank_tools import units
 from lowrank_tools.planner import measured, text
+from lowrank_tools.planner.bill import S3_PRICES, Prices, store_bill
 from lowrank_tools.planner.choice import BUSY, Choice, choose
 from lowrank_tools.planner.configs import UsersConfig
 from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload, plan_for
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices-per-node", "one number, or one for each machine, such as 8,8,4,4", type=_sizes, default="8")
     add("--link", "a node's rate to the others, such as 10Gbps or 1.25GB/s", required=True)
     add("--upload", "what a node can send, if that is less than --link")
-    add("--round-trip", "between two nodes", default="1ms")
+    add("--round-trip", "between two nodes, or of a request to a store", default="1ms")
     add("--busy", "the share of the time for which devices are not to wait", type=share, default=BUSY)
     add("--tokens-per-device", f"in one step (default: the config's, or {TOKENS})", type=tokens)
     add("--sequence-length", "default: the preset's, or at most 2048", type=tokens)
@@ -63,7 +64,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dense-overlap", "the share of a pass that hides AdamW's transfers", type=share, default=DENSE_OVERLAP)
     add("--steps", "of the run that is priced", type=at_least(1), default=10000)
     add("--device-price", "of a device for an hour", type=not_negative)
-    add("--traffic-price", "of a GB between nodes", type=not_negative)
+    add("--traffic-price", "of a GB between nodes, or from a store", type=not_negative)
+    add("--read-price", "of a million reads from a store", type=not_negative, default=S3_PRICES.reads)
+    add("--write-price", "of a million writes to a store", type=not_negative, default=S3_PRICES.writes)
+    add("--storage-price", "of a GB in a store for a month", type=not_negative, default=S3_PRICES.storage)
     add_settings(parser)
     add("--config", "your DeepSpeed config, to start from; it is left as it is", type=Path)
     add("--write-config", "a new file for the recommended DeepSpeed config", type=Path)
@@ -85,22 +89,23 @@ def run(args: argparse.Namespace) -> None:
         f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s ({args.device_fp64_tflops:g} in fp64), "
         f"{args.device_memory}, activation checkpointing",
         *("", *text.table(result, args.steps), "", result["verdict"]),
+        *(text.bill(result, args.steps) if "store" in result and result["lowrank"]["fits"] else ()),
         *(text.advice(result, hardware) if result["lowrank"]["fits"] and hardware.nodes > 1 else ()),
         *([f"Wrote {path}" for path in written] or ["--write-config FILE writes the DeepSpeed config."]),
     ]
     print("\n".join(lines))
 
 
-def read_hardware(args: argparse.Namespace, node_size: int | None = None, has_hub: bool = False) -> Hardware:
+def read_hardware(args: argparse.Namespace, node_size: int | None = None, are_sites: bool = False) -> Hardware:
     """One job needs nodes of one size, so a larger machine is several. A site is a whole machine."""
     sizes = args.devices_per_node if args.devices_per_node[1:] else args.devices_per_node * (args.nodes or NODES)
     if args.nodes not in (None, len(sizes)):
         raise LowRankError(f"--nodes is {args.nodes}, and --devices-per-node lists {len(sizes)}. Leave out --nodes.")
-    node_size = min(sizes) if has_hub else node_size or math.gcd(*sizes)
-    if not has_hub and any(size % node_size for size in sizes):
+    node_size = min(sizes) if are_sites else node_size or math.gcd(*sizes)
+    if not are_sites and any(size % node_size for size in sizes):
         raise LowRankError(f"'node_size' is {node_size}, which does not divide every machine's devices. Leave it out.")
     return Hardware(
-        nodes=len(sizes) if has_hub else sum(sizes) // node_size,
+        nodes=len(sizes) if are_sites else sum(sizes) // node_size,
         node_size=node_size,
         link=min(map(units.read_rate, (args.link, args.upload or args.link))),
         round_trip=units.read_duration(args.round_trip),
@@ -115,7 +120,7 @@ def read_hardware(args: argparse.Namespace, node_size: int | None = None, has_hu
         host_memory=units.read_size(args.host_memory),
         host_link=units.read_rate(args.host_link),
         sizes=tuple(sizes),
-        has_hub=has_hub,
+        are_sites=are_sites,
     )
 
 
@@ -125,19 +130,26 @@ def predict(args: argparse.Namespace) -> dict[str, Any]:
 
 def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
     theirs = UsersConfig(read_config(args.config) if args.config else {}, dict(args.set))
-    has_hub = "lighthouse" in theirs.settings
-    given = ({"site": "site-1"} if has_hub else {}) | theirs.settings
-    hardware, dtype = read_hardware(args, read_settings(given).node_size, has_hub), args.dtype or theirs.dtype or DTYPE
+    are_sites = "store" in theirs.settings
+    given = ({"site": "site-1", "founder": "site-1"} if are_sites else {}) | theirs.settings
+    hardware, dtype = (
+        read_hardware(args, read_settings(given).node_size, are_sites),
+        args.dtype or theirs.dtype or DTYPE,
+    )
     work, may_batch = _workload(args, theirs, hardware, dtype)
     choice = choose(work, given, args.busy, not theirs.has_own_recipe, may_batch)
     if hardware.nodes_a_machine > 1:
         choice.settings["node_size"] = hardware.node_size
-        theirs.notes.append("A larger machine counts as several nodes. --set lighthouse=HOST:PORT plans sites instead.")
-    if has_hub:
-        choice.settings["site"] = given["site"]
+        theirs.notes.append("A larger machine counts as several nodes. --set store=URL plans sites instead.")
+    if are_sites:
+        choice.settings.update(site=given["site"], founder="site-1")
     config = theirs.rewritten(choice, dtype)
     result = {"format_version": FORMAT_VERSION, "model": args.model, "parameters": work.shape.numel, "dtype": dtype}
     result |= {"tokens_per_device": work.tokens, "sequence_length": work.shape.sequence_length}
+    if are_sites:
+        egress = S3_PRICES.egress if args.traffic_price is None else args.traffic_price
+        prices = Prices(egress, args.read_price, args.write_price, args.storage_price)
+        result["store"] = store_bill(choice, given, args.steps, prices)
     return result | _comparison(choice, given, args) | {"notes": theirs.notes, "deepspeed_config": config}, hardware
 
 
@@ -202,7 +214,7 @@ def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -
 def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> list[Path]:
     """Sites get one each, which differ in the site's name."""
     configs = {path: result["deepspeed_config"]}
-    if hardware.has_hub:
+    if hardware.are_sites:
         sites = [f"site-{number}" for number in range(1, hardware.nodes + 1)]
         configs = {path.with_stem(f"{path.stem}-{site}"): _for_site(configs[path], site) for site in sites}
     if not result["lowrank"]["fits"]:

@@ -67,10 +67,10 @@ def choose(work: Workload, given: Settings, busy: float, may_use_muon: bool, may
 def _budgets(work: Workload, given: Settings) -> Iterator[Settings]:
     """From the lowest loss to the highest."""
     if work.hardware.nodes == 1 or given.keys() & set(_FIXES_THE_BUDGET):
-        yield {"local_steps": FEWEST_LOCAL_STEPS} if "lighthouse" in given and "local_steps" not in given else {}
+        yield {"local_steps": FEWEST_LOCAL_STEPS} if "store" in given and "local_steps" not in given else {}
         return
     bits = {compression: 8 * work.element_size / compression for compression in COMPRESSIONS}
-    if not given.keys() & {"local_steps", "lighthouse"}:
+    if not given.keys() & {"local_steps", "store"}:
         yield from ({"compression": each} for each in bits if FEWEST_BITS <= bits[each] <= MOST_BITS)
     for compression in (each for each in bits if bits[each] <= MOST_LOCAL_BITS):
         local_steps = FEWEST_LOCAL_STEPS * max(1, round(BITS_A_SYNC / bits[compression] / FEWEST_LOCAL_STEPS))

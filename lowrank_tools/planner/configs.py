@@ -91,7 +91,7 @@ class UsersConfig:
                 config[key] = value
         if self._count(BATCH):
             config[BATCH] = batch[BATCH]
-        if work.hardware.has_hub:  # Each site would have another.
+        if work.hardware.are_sites:  # Each site would have another.
             config.pop(BATCH, None)
         return config
 

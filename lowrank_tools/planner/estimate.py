@@ -12,6 +12,7 @@ from lowrank_core.links.process_group import hops, sent_per_byte
 from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.chunks import chunk_count, cut, make_batches
 from lowrank_core.planning.schedule import PEAK
+from lowrank_core.planning.store_traffic import REQUESTS_IN_A_ROW, snapshot_bytes, store_traffic
 from lowrank_core.planning.syncs import SyncPlan, plan_syncs
 from lowrank_core.settings import Settings, read_settings
 from lowrank_core.spans import ceil_div
@@ -33,8 +34,8 @@ OFFLOAD_TRIPS = 1.2
 """How often, in a step, an offloaded byte goes to the device and back. Sketches read the residual again."""
 PAYLOAD_SHARE = 1448 / (1514 + 66 / 2)
 """A frame of 1,514 bytes carries 1,448 of TCP's payload. A node gets as many, and acknowledges two with 66 bytes."""
-LOG_BYTES = 16
-"""For each parameter, that a site's rank 0 may hold of the log, of a state that it gives, and of the hub's residual."""
+SNAPSHOT_COPIES = 2
+"""A site's hosts hold a part of a snapshot, and some of it again while that is encrypted."""
 
 
 def plan_for(shape: ModelShape, settings: dict[str, Any], element_size: int) -> Plan:
@@ -103,8 +104,8 @@ class Hardware:
     """Bytes a second between a device and host memory, each way."""
     sizes: tuple[int, ...] = ()
     """The devices of each machine, if that is not one node."""
-    has_hub: bool = False
-    """Whether machines are sites, of which one averages for all. `node_size` is then the smallest one's."""
+    are_sites: bool = False
+    """Whether machines are sites, and the round trip is the store's. `node_size` is then the smallest one's."""
 
     @property
     def machines(self) -> tuple[int, ...]:
@@ -116,21 +117,19 @@ class Hardware:
 
     @property
     def nodes_a_machine(self) -> int:
-        return 1 if self.has_hub else max(self.machines) // self.node_size
+        return 1 if self.are_sites else max(self.machines) // self.node_size
 
     @functools.cached_property
     def loads(self) -> tuple[float, float]:
         """What the busiest machine sends, and what all do, as multiples of what a node sends in an all-reduce."""
-        if self.has_hub:
-            return self.nodes / 2, self.nodes
         counts = [size // self.node_size for size in self.machines]
         loads = [count * (self.nodes - count) / max(1, self.nodes - 1) for count in counts]
         return max(loads), sum(loads)
 
     @property
     def latency(self) -> float:
-        """Until all nodes have a mean. A hub takes offers, sends the mean, hears that all have it, and releases it."""
-        return self.round_trip * (4 if self.has_hub else hops(self.nodes)) / 2
+        """Until all nodes have a mean."""
+        return self.round_trip * (REQUESTS_IN_A_ROW if self.are_sites else hops(self.nodes) / 2)
 
     def holds(self, estimate: "Estimate") -> bool:
         return estimate.memory <= self.memory and estimate.host_memory <= self.host_memory
@@ -227,21 +226,26 @@ class Workload:
         memory += ENCODING_BYTES * largest_encoding(shape.parameters, plan, hardware.node_size)
         if sent.gathers:
             memory -= shape.numel * self.element_size * (1 - 1 / hardware.nodes)
-        most, total = hardware.loads
+        (most, total), in_transit, delay = hardware.loads, 0.0, chosen.sync_delay
+        if hardware.are_sites and isinstance(plan, SyncPlan):  # Its delay grows by itself, up to a whole round.
+            traffic, delay = store_traffic(plan, max(2, hardware.nodes), hardware.node_size), len(plan.parts)
+            most = max(traffic.downloaded, traffic.uploaded) / sent.total if sent.total else 0.0
+            total = hardware.nodes * traffic.downloaded / sent.total if sent.total else 0.0
+            in_transit = SNAPSHOT_COPIES * snapshot_bytes(plan) / len(plan.parts)
         estimate = Estimate(
             sent=most * sent.total,
             peak_sent=most * sent.peak,
             sent_by_all=total * sent.total,
             memory=memory,
-            host_memory=hardware.nodes_a_machine * state.offloaded + hardware.has_hub * LOG_BYTES * shape.numel,
+            host_memory=hardware.nodes_a_machine * state.offloaded + in_transit,
             compute_seconds=self.pass_seconds + step,
             node_seconds=self._node_seconds(hardware.node_size, backend in SHARDED),
             offload_seconds=state.moved / hardware.node_size / hardware.host_link,
             waiting_seconds=0,
         )
         transfer = estimate.sent / hardware.goodput
-        if chosen.sync_delay:  # It waits if the link carries less than a sync a step, or a sync outlasts its delay.
-            waiting = max(transfer, (transfer + hardware.latency) / chosen.sync_delay) - estimate.seconds
+        if delay:  # It waits if the link carries less than a sync a step, or a sync outlasts its delay.
+            waiting = max(transfer, (transfer + hardware.latency) / delay) - estimate.seconds
         else:
             waiting = transfer - self._hidden(plan, most * sent.cores / hardware.goodput) + hardware.latency
         return replace(estimate, waiting_seconds=max(0, waiting))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from lowrank_core.planning.store_traffic import Traffic
 from lowrank_tools import units
 
 from .estimate import Estimate, Hardware
@@ -56,11 +57,23 @@ def table(result: dict[str, Any], steps: int) -> list[str]:
     return lines
 
 
+def bill(result: dict[str, Any], steps: int) -> list[str]:
+    store = result["store"]
+    an_hour = Traffic(*(store[key] for key in Traffic._fields))
+    rest, prices = store["requests_cost"] + store["storage_cost"], store["prices"]
+    return [
+        f"The store: in an hour, each site will use about {an_hour}. It holds up to {units.size(store['stored'])}.",
+        f"Its bill for {steps:,} steps ({store['hours']:,.1f} hours): {rest:,.2f} with free egress, and "
+        f"{rest + store['egress_cost']:,.2f} at {prices['egress']:g} a GB. Of that, requests are "
+        f"{store['requests_cost']:,.2f} and storage is {store['storage_cost']:,.2f}.",
+    ]
+
+
 def advice(result: dict[str, Any], hardware: Hardware) -> list[str]:
     ours, loss = result["lowrank"], result["loss"]
     settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in ours["settings"].items()) or "the defaults"
     mesh = f"FSDP2 on a ({hardware.nodes}, {hardware.node_size}) mesh" if hardware.node_size > 1 else "DDP"
-    mesh = "FSDP2 over each site" if hardware.has_hub else mesh
+    mesh = "FSDP2 over each site" if hardware.are_sites else mesh
     local = f", {loss['local_steps']} local steps on {loss['nodes']} nodes" if loss["local_steps"] else ""
     lines = [
         f"Settings: {settings}. That is {ours['bits']:.3g} bits a parameter a step.",

@@ -18,13 +18,10 @@ import fsdp_lowrank
 from benchmarks.harness.sites import SECRET
 from lowrank_core import devices
 from lowrank_core.comm import background, buckets
-from lowrank_core.comm.agreement import gather_json
 from lowrank_core.engine import offload
 from lowrank_core.planning import syncs
-from lowrank_core.sites import lighthouse
 from lowrank_core.strategies.every_step import exchange
 from lowrank_tools.training.audit import as_for_a_large_model
-from lowrank_tools.training.launch import free_port
 
 from . import device as fake
 from .streams import RACE, REUSE, WRONG_DEVICE, thread
@@ -136,24 +133,20 @@ def test_no_fault_one_wait_a_step_and_the_cpus_weights(ranks, world, options):
         torch.testing.assert_close(weights, expected, atol=2e-2 if options[-1] == torch.bfloat16 else 1e-4, rtol=0)
 
 
-def as_a_site():
+def as_a_site(folder):
     """A site reads its offers on the training thread, so its waits are not counted."""
-    address = f"127.0.0.1:{gather_json(free_port())[0]}"
-    server = lighthouse.serve(address) if dist.get_rank() == 0 else None
     with (
         mock.patch.dict(os.environ, LOWRANK_SECRET=SECRET),
-        mock.patch.dict(RUNS, site=LOCAL | {"lighthouse": address, "site": "paris"}),
+        mock.patch.dict(RUNS, site=LOCAL | {"store": str(folder), "site": "paris", "founder": "paris"}),
         fake.fake_cuda() as faults,
     ):
         weights, _ = train_on(fake.DEVICE, "site", 2, True, torch.bfloat16)
-    if server is not None:
-        server.shutdown()
     return list(faults), weights
 
 
 @pytest.mark.slow
-def test_a_site_has_no_fault(ranks):
-    (faults, weights), (more_faults, same_weights) = ranks(2).run(as_a_site)
+def test_a_site_has_no_fault(ranks, tmp_path):
+    (faults, weights), (more_faults, same_weights) = ranks(2).run(as_a_site, tmp_path)
     assert faults + more_faults == [] and all(map(torch.equal, weights, same_weights))
 
 

@@ -154,7 +154,7 @@ def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
     one_job = plan(*flags)["lowrank"]
     assert one_job["settings"]["node_size"] == 4
     assert one_job["compute_cost"] == pytest.approx(24 * one_job["step_seconds"])
-    plan(*flags, "--set", "lighthouse=10.0.0.1:29510", "--write-config", tmp_path / "ds.json")
+    plan(*flags, "--set", "store=s3://bucket/run", "--write-config", tmp_path / "ds.json")
     written = [json.loads(path.read_text())["optimizer"]["params"] for path in sorted(tmp_path.glob("ds-site-*.json"))]
     assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
 

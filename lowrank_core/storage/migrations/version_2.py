@@ -31,7 +31,9 @@ def upgrade(piece: Piece) -> Piece:
             each | {"limits": limits, "buffers": [], "changed_buffers": [], "last_used": []}
             for each in facts["local"]["in_flight"]
         ]
+        run = facts["local"]["site"].get("run")  # It met at a lighthouse. Its checkpoint can found a run in a store.
         facts["local"] |= {
+            "site": {} if run is None else {"run": str(run)},
             "in_flight": in_flight,
             "limits": None,
             "outer": _OUTER_STEP,

@@ -9,24 +9,25 @@ from lowrank_core._torch import copy_each
 from lowrank_core.codecs.codec import BLOCK
 from lowrank_core.comm.move import move
 from lowrank_core.layout.shard import Layout
-from lowrank_core.planning.syncs import Fragment
+from lowrank_core.planning.syncs import Fragment, Windows, windows_by_bits
 from lowrank_core.spans import Span, even_share, round_up
 
 from .shared import Arrived
 
 
 class Packing:
-    """The windows lie end to end, each from a new block. Each rank of the node carries an even share of the blocks."""
+    """The windows lie end to end, each from a new block. Each rank of the node carries a share of the blocks."""
 
-    def __init__(self, windows: Sequence[tuple[str, Span]], layout: Layout) -> None:
+    def __init__(self, windows: Windows, layout: Layout, blocks_by_rank: Sequence[Span] = ()) -> None:
+        """By default, the shares are even."""
         self._windows, self._layout, topology = windows, layout, layout.topology
         places, length = [], 0
         for _, window in windows:
             places.append(Span(length, length + window.length))
             length = round_up(places[-1].stop, BLOCK)
         self.blocks = length // BLOCK
-        self.blocks_by_rank = [even_share(self.blocks, topology.node_size, rank) for rank in range(topology.node_size)]
-        shares = [Span(BLOCK * blocks.start, BLOCK * blocks.stop) for blocks in self.blocks_by_rank]
+        even = [even_share(self.blocks, topology.node_size, rank) for rank in range(topology.node_size)]
+        shares = [Span(BLOCK * blocks.start, BLOCK * blocks.stop) for blocks in blocks_by_rank or even]
         self.share = shares[topology.local_rank]
         self._places = [place.overlap(self.share).within(self.share) for place in places]
         # Both are counted from the start of each window.
@@ -58,8 +59,4 @@ class Packing:
 
 def packings(part: Sequence[Fragment], turn: int, layout: Layout) -> dict[int, Packing]:
     """Return a packing for each number of bits that the part has."""
-    windows: dict[int, list[tuple[str, Span]]] = {}
-    for fragment in part:
-        for window in fragment.windows(turn):
-            windows.setdefault(fragment.bits, []).append((fragment.name, window))
-    return {bits: Packing(windows[bits], layout) for bits in sorted(windows)}
+    return {bits: Packing(windows, layout) for bits, windows in windows_by_bits(part, turn).items()}

@@ -59,6 +59,11 @@ class SharedWeights:
         """What the settings leave open follows from the momentum of the node's optimizer at its first step."""
         self.outer = outer_defaults(node_momentum)
 
+    def outer_step_in_use(self) -> tuple[float, float]:
+        assert self.outer is not None
+        settings, (lr, momentum) = self._settings, self.outer
+        return settings.outer_lr or lr, momentum if settings.outer_momentum is None else settings.outer_momentum
+
     def wait_for_copies(self) -> None:
         """Before `weights` and `momenta` are used from outside."""
         self._offload.wait()
@@ -86,6 +91,34 @@ class SharedWeights:
         mine = shard.weight_span.overlap(span)
         with self._offload.on_device(mine.within(shard.weight_span).of(self.weights[shard]), False) as shared:
             return shared - self.idle.weight(shard, mine)
+
+    def read(self, of_momentum: bool, name: str, span: Span) -> Tensor:
+        """Return a copy of the shared weights, or of the outer momentum, on this rank's part of `span`."""
+        shard = self._shards[name]
+        local = shard.weight_span.overlap(span).within(shard.weight_span)
+        with self._offload.on_device(local.of((self.momenta if of_momentum else self.weights)[shard]), False) as values:
+            return values.to(self._workspace.dtype, copy=True)
+
+    def replace(self, name: str, span: Span, weights: Tensor, momentum: Tensor) -> None:
+        """Take these shared weights for a span of this rank's, and keep the delta."""
+        shard = self._shards[name]
+        for block in self._blocks(span):
+            local, new = block.within(shard.weight_span), block.within(span)
+            with (
+                self._offload.on_device(local.of(self.weights[shard])) as shared,
+                self._masters.changing(shard, block) as master,
+            ):
+                master.sub_(shared).add_(shared.copy_(new.of(weights)))
+            with self._offload.on_device(local.of(self.momenta[shard])) as buffer:
+                buffer.copy_(new.of(momentum))
+        self._offload.end_pass()
+
+    def hide_delta(self, step: int) -> None:
+        """Give the model the shared weights. The delta comes back into it at the node's next step."""
+        deltas = {shard: self.delta(name, shard.weight_span) for name, shard in self._shards.items()}
+        self.overwrite_own()
+        self.idle.deferred |= deltas
+        self.idle.last_used = dict.fromkeys(self._shards, step) | self.idle.last_used
 
     def measure(self, part: Sequence[Fragment]) -> Measurement:
         """Collective in the node."""
@@ -137,17 +170,12 @@ class SharedWeights:
             common.within(block).of(change).copy_(common.within(window.span).of(window.mean))
         if not plain:
             with self._offload.on_device(local.of(self.momenta[shard])) as buffer:
-                change = outer_step(change, buffer, *self._outer_step())
+                change = outer_step(change, buffer, *self.outer_step_in_use())
         with self._offload.on_device(local.of(self.weights[shard])) as shared:
             shared.sub_(change)
         for common, window in overlaps:
             common.within(block).of(change).sub_(common.within(window.span).of(window.sent))
         return change
-
-    def _outer_step(self) -> tuple[float, float]:
-        assert self.outer is not None
-        settings, (lr, momentum) = self._settings, self.outer
-        return settings.outer_lr or lr, momentum if settings.outer_momentum is None else settings.outer_momentum
 
     def _blocks_of(self, part: Sequence[Fragment]) -> Iterator[tuple[Shard, Span]]:
         """Go through all that this rank holds of a part."""

@@ -202,17 +202,17 @@ class Syncs:
         if outliers:
             stats.rejected_syncs += 1
         if me in outliers:
-            self._drop_outlier(index, f"node {me}")
+            self._shared.drop_delta(self._plan.parts[index])
+            self.limits.sync_ended(index, 0.0)
+            self._warn_of_outlier(index, f"node {me}")
         else:  # Among three nodes or more, each also takes on what it rounded off the mean of all deltas.
             self.limits.sync_ended(index, norms[me] + (0 if outliers else sum(norms) / 2))
         if replicas_differ:
             self._repair(stats)
         return not outliers and not replicas_differ
 
-    def _drop_outlier(self, index: int, who: str) -> None:
+    def _warn_of_outlier(self, index: int, who: str) -> None:
         part = self._plan.parts[index]
-        self._shared.drop_delta(part)
-        self.limits.sync_ended(index, 0.0)
         self._warn(
             f"some weights of {who}, from {part[0].name} to {part[-1].name}, were not finite, or had moved further "
             "than its optimizer can move them. It goes on from the shared weights there, which are unharmed. Suspect "

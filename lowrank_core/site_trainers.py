@@ -1,0 +1,210 @@
+"""Makes the scripts of Trainer, Accelerate and torchtitan good sites: they read their own data, and follow the run.
+
+It imports none of them, and changes only those that the program has imported.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, RandomSampler
+
+from . import watch
+from .errors import LowRankError
+from .patches import LIBRARY_PATCHES
+from .site_loaders import Dealer, Shuffled
+from .trainers import Stock, patch
+
+TITANS_SAMPLE = 32
+"""torchtitan packs documents, so only the start of its first sample is the same for any number of ranks."""
+
+
+@dataclass
+class _Script:
+    """What is known of the script that trains a site."""
+
+    dealer: Dealer
+    is_trainer: bool = False
+    open_loops: int = 0
+    """The loops over its training data that are under way."""
+    has_looped: bool = False
+    batches_left_out: int = 0
+    steps_left_out: int = 0
+    """Those that its loader has made up for."""
+    cut_at: int = -1
+
+
+_scripts: "weakref.WeakKeyDictionary[Any, _Script]" = weakref.WeakKeyDictionary()
+_scheduled: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_seeded: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_titans: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def redirect() -> None:
+    patch(__name__, "transformers.trainer_callback", "CallbackHandler", call_event=_at_trainers_event)
+    patch(__name__, "accelerate.data_loader", "DataLoaderShard", __iter__=_accelerates_batches)
+    patch(__name__, "accelerate.data_loader", "DataLoaderDispatcher", __iter__=_accelerates_batches)
+    patch(__name__, "accelerate.scheduler", "AcceleratedScheduler", step=_accelerates_scheduler_step)
+    ends = dict.fromkeys(("wait_for_everyone", "save_model", "end_training"), _after_accelerates_loop)
+    patch(__name__, "accelerate.accelerator", "Accelerator", **ends)
+    patch(__name__, "torchtitan.components.checkpoint", "CheckpointManager", __init__=_find_torchtitans_trainer)
+
+
+def join_in_first_pass(optimizer: Any) -> None:
+    """For `enable`, which may come to a model in a forward pass that is already past the model's own hooks."""
+    site = optimizer.site
+    for trainer in _titans:
+        site.steps, site.last_step = max(site.steps, trainer.step - 1), trainer.job_config.training.steps
+    optimizer.engine.strategy.before_forward()
+    for trainer in _titans:
+        _move_torchtitan(trainer, site.steps + 1)
+
+
+def step_scheduler(scheduler: Any, steps: int) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # A site that comes late has not stepped yet.
+        for _ in range(steps if scheduler is not None and not hasattr(scheduler, "patience") else 0):
+            scheduler.step()
+
+
+def _optimizer() -> Any:
+    return next((each for each in watch.ATTACHED if each.settings.store), None)
+
+
+def _joined_site() -> Any:
+    optimizer = _optimizer()
+    return optimizer.site if optimizer is not None and optimizer.site.site is not None else None
+
+
+def _script(optimizer: Any) -> _Script:
+    return _scripts.setdefault(optimizer, _Script(Dealer(_joined_site)))
+
+
+def _at_trainers_event(stock: Stock, handler: Any, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+    optimizer = _optimizer()
+    if optimizer is not None and event == "on_train_begin":
+        _begin_trainer(optimizer, args, state)
+    if optimizer is not None and event == "on_epoch_begin":
+        handler.model.train()  # That tells its training data from its validation data.
+    if optimizer is not None and event in ("on_train_begin", "on_step_end"):
+        before = state.global_step
+        state.global_step = max(before, min(optimizer.site.steps, state.max_steps - (event == "on_train_begin")))
+        step_scheduler(handler.lr_scheduler, state.global_step - before)
+        for action, kind in (("log", "logging"), ("evaluate", "eval"), ("save", "save")):
+            every = getattr(args, f"{kind}_strategy") == "steps" and getattr(state, f"{kind}_steps")
+            if event == "on_step_end" and every and state.global_step // every > (before - 1) // every:
+                setattr(control, f"should_{action}", kind != "eval" or args.eval_delay <= state.global_step)
+    return stock(handler, event, args, state, control, **more)
+
+
+def _begin_trainer(optimizer: Any, args: Any, state: Any) -> None:
+    site = optimizer.site
+    _script(optimizer).is_trainer, site.last_step = True, state.max_steps
+    site.steps = max(site.steps, state.global_step)
+    optimizer.engine.strategy.join()
+    if args.max_steps <= 0 and site.run.last_step not in (None, state.max_steps):
+        raise LowRankError(
+            f"This site's epochs come to {state.max_steps} steps, and the founder's to {site.run.last_step}. Set "
+            f"max_steps to {site.run.last_step} here, so that all follow one schedule."
+        )
+
+
+def _accelerates_batches(stock: Stock, loader: Any) -> Iterator[Any]:
+    optimizer = _optimizer()
+    is_stream, is_training = isinstance(loader.dataset, IterableDataset), optimizer and optimizer.model_is_training()
+    if optimizer and not is_stream and (is_training or isinstance(_sampler_of(loader), RandomSampler)):
+        _shuffle(loader.base_dataloader, optimizer.site_seed)
+    if not is_training:
+        yield from stock(loader)
+        return
+    script, batches = _script(optimizer), stock(loader)
+    if is_stream:
+        batches = script.dealer.deal(batches, loader.skip_batches, loader.use_stateful_dataloader)
+    script.open_loops, script.has_looped = script.open_loops + 1, True
+    try:
+        yield from batches if script.is_trainer else _in_step(batches, loader, script, optimizer.site, is_stream)
+    finally:
+        script.open_loops -= 1
+
+
+def _sampler_of(loader: Any) -> Any:
+    sampler = loader
+    while (inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)) is not None:
+        sampler = inner
+    return sampler
+
+
+def _shuffle(loader: Any, seed: int) -> None:
+    """A sampler that goes by the samples' lengths must keep its data set, so it gets a seed of the site's instead."""
+    sampler = _sampler_of(loader)
+    if hasattr(sampler, "lengths") and hasattr(sampler, "generator"):
+        if sampler not in _seeded:
+            sampler.generator = (sampler.generator or torch.Generator()).manual_seed(seed)
+        _seeded.add(sampler)
+    elif not isinstance(loader.dataset, Shuffled):
+        vars(loader)["dataset"] = Shuffled(loader.dataset, seed)  # DataLoader refuses a plain assignment.
+
+
+def _in_step(batches: Iterator[Any], loader: Any, script: _Script, site: Any, is_stream: bool) -> Iterator[Any]:
+    """An Accelerate script counts its own steps and epochs. Its epochs are cut by the steps that it has left out."""
+    for batch in batches:
+        script.batches_left_out += (site.left_out - script.steps_left_out) * loader.gradient_state.num_steps
+        script.steps_left_out = site.left_out
+        if site.left_out and site.others_have_ended and script.cut_at != site.site.landed.averages:
+            script.cut_at = site.site.landed.averages
+            return
+        if script.batches_left_out and not is_stream:
+            script.batches_left_out -= 1
+        else:
+            yield batch
+
+
+def _accelerates_scheduler_step(stock: Stock, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    stock(scheduler, *args, **kwargs)
+    site = _joined_site()
+    if site is None or _script(_optimizer()).is_trainer or not scheduler.step_with_optimizer:
+        return
+    if scheduler.gradient_state.sync_gradients and not any(each.step_was_skipped for each in scheduler.optimizers):
+        for _ in range(site.left_out - _scheduled.get(scheduler, 0)):
+            stock(scheduler, *args, **kwargs)
+        _scheduled[scheduler] = site.left_out
+
+
+def _after_accelerates_loop(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scripts call these on every rank before they save. Outside the training loop, that may be the run's model."""
+    optimizer = _optimizer()
+    script = optimizer and _script(optimizer)
+    has_left_loop = script and script.has_looped and not script.open_loops
+    if script and not script.is_trainer and (has_left_loop or stock.__name__ == "end_training"):
+        optimizer.end_training()
+    return stock(accelerator, *args, **kwargs)
+
+
+def _find_torchtitans_trainer(stock: Stock, manager: Any, *args: Any, **kwargs: Any) -> None:
+    """Its class may be in the script that is being run, where it cannot be found by name."""
+    stock(manager, *args, **kwargs)
+    trainer, dealer = kwargs["states"]["train_state"], Dealer(_joined_site, TITANS_SAMPLE)
+
+    @LIBRARY_PATCHES.around(trainer, "batch_generator")
+    def batch_generator(stock: Stock, batches: Any) -> Any:
+        return stock(dealer.deal(batches, is_restored=True))
+
+    @LIBRARY_PATCHES.around(trainer, "train_step")
+    def train_step(stock: Stock, batches: Any) -> None:
+        before = trainer.step
+        stock(batches)
+        if site := _joined_site():
+            _move_torchtitan(trainer, site.steps)
+            passed = trainer.step - trainer.step % trainer.job_config.checkpoint.interval
+            if before <= passed < trainer.step:
+                trainer.checkpointer.save(passed)
+
+    _titans.add(trainer)
+
+
+def _move_torchtitan(trainer: Any, step: int) -> None:
+    before, trainer.step = trainer.step, max(trainer.step, min(step, trainer.job_config.training.steps))
+    step_scheduler(trainer.lr_schedulers, trainer.step - before)
