@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -181,17 +182,17 @@ def faults(job: Job, count: int) -> None:
 
 
 def main() -> None:
-    parts = {"quality": quality, "pace": pace, "downloads": downloads, "faults": lambda job: faults(job, args.faults)}
+    parts = {"quality": quality, "pace": pace, "downloads": downloads}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.txt.gz and valid.txt.gz")
     parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=[*parts, "faults"], default=[*parts, "faults"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         job = Job(args.data, Path(folder), 0)
         job.workload.corpus(args.data, 0)  # It makes the tokens, once.
         for name in args.only:
-            parts[name](job)  # type: ignore[operator]
+            parts.get(name, partial(faults, count=args.faults))(job)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
 
     def end_training(self) -> None:
         """For trainers. It is `synchronize`, but a site that has loaded its best checkpoint does not join again."""
-        if self.site is None or self.site.site is not None:
+        if self.site is None or self.site.has_joined:
             self.synchronize()
 
     def detach(self) -> None:

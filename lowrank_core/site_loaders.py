@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, SequentialSampler
 
 from .comm.agreement import gather_json
 from .comm.replicas import checksum
@@ -12,7 +12,7 @@ from .layout.tokens import main_input
 
 
 class Shuffled(Dataset[Any]):
-    """A data set with its samples in an order of this site's own, so that any sampler draws other batches from it."""
+    """A data set with its samples in an order of this site's own, for a loader that does not shuffle."""
 
     def __init__(self, dataset: Any, seed: int) -> None:
         self._dataset = dataset
@@ -33,6 +33,30 @@ class Shuffled(Dataset[Any]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataset, name)
+
+
+def reorder(loader: DataLoader[Any], seed: int, epoch: int, is_for_training: bool) -> None:
+    """Give a loader of a data set with a length this site's own order. Only its first call changes anything.
+
+    A random sampler keeps its meaning, such as its weights or its subset, and gets another seed.
+    """
+    chain: list[Any] = [loader]
+    while (inner := getattr(chain[-1], "batch_sampler", None) or getattr(chain[-1], "sampler", None)) is not None:
+        chain.append(inner)
+    sampler = chain[-1]
+    if isinstance(sampler, SequentialSampler):
+        has_plain_batches = type(chain[-2]) is BatchSampler or chain[-2] is loader
+        if is_for_training and has_plain_batches and not isinstance(loader.dataset, Shuffled):
+            vars(loader)["dataset"] = Shuffled(loader.dataset, seed)  # DataLoader refuses a plain assignment.
+    elif hasattr(sampler, "__dict__") and not hasattr(sampler, "site_seed"):
+        sampler.site_seed = seed
+        for name in {"seed", "initial_seed"} & vars(sampler).keys():
+            setattr(sampler, name, ((getattr(sampler, name) or 0) + seed) % 2**31)
+        if hasattr(sampler, "generator"):
+            scripts_seed = (sampler.generator or torch).initial_seed()
+            sampler.generator = (sampler.generator or torch.Generator()).manual_seed(
+                (scripts_seed + seed + epoch) % 2**63
+            )
 
 
 class Dealer:

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset, RandomSampler
+from torch.utils.data import IterableDataset
 
 from . import watch
 from .errors import LowRankError
 from .patches import LIBRARY_PATCHES
-from .site_loaders import Dealer, Shuffled
+from .site_loaders import Dealer, reorder
 from .trainers import Stock, patch
 
 TITANS_SAMPLE = 32
@@ -30,16 +29,17 @@ class _Script:
     is_trainer: bool = False
     open_loops: int = 0
     """The loops over its training data that are under way."""
+    began: tuple[int, int] = (0, 0)
+    logged: tuple[int, int] = (0, 0)
+    """Trainer's step and the site's own steps, when it began and when it last logged a loss."""
     has_looped: bool = False
     batches_left_out: int = 0
     steps_left_out: int = 0
     """Those that its loader has made up for."""
-    cut_at: int = -1
 
 
 _scripts: "weakref.WeakKeyDictionary[Any, _Script]" = weakref.WeakKeyDictionary()
 _scheduled: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_seeded: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _titans: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -76,7 +76,7 @@ def _optimizer() -> Any:
 
 def _joined_site() -> Any:
     optimizer = _optimizer()
-    return optimizer.site if optimizer is not None and optimizer.site.site is not None else None
+    return optimizer.site if optimizer is not None and optimizer.site.has_joined else None
 
 
 def _script(optimizer: Any) -> _Script:
@@ -97,12 +97,23 @@ def _at_trainers_event(stock: Stock, handler: Any, event: str, args: Any, state:
             every = getattr(args, f"{kind}_strategy") == "steps" and getattr(state, f"{kind}_steps")
             if event == "on_step_end" and every and state.global_step // every > (before - 1) // every:
                 setattr(control, f"should_{action}", kind != "eval" or args.eval_delay <= state.global_step)
+    if optimizer is not None and event == "on_log":
+        _correct_losses(_script(optimizer), (state.global_step, optimizer.site.batches.own_steps), more["logs"], state)
     return stock(handler, event, args, state, control, **more)
 
 
+def _correct_losses(script: _Script, now: tuple[int, int], logs: dict[str, Any], state: Any) -> None:
+    """Trainer divides a sum of losses by the steps that have passed, and this site has taken fewer."""
+    for name, (step, own_steps) in (("loss", script.logged), ("train_loss", script.began)):
+        for entries in (logs, *state.log_history[-1:]) if name in logs and now[1] > own_steps else ():
+            entries[name] *= (now[0] - step) / (now[1] - own_steps)
+    script.logged = now if "loss" in logs else script.logged
+
+
 def _begin_trainer(optimizer: Any, args: Any, state: Any) -> None:
-    site = optimizer.site
-    _script(optimizer).is_trainer, site.last_step = True, state.max_steps
+    site, script = optimizer.site, _script(optimizer)
+    script.is_trainer, site.last_step = True, state.max_steps
+    script.began = script.logged = state.global_step, site.batches.own_steps
     site.steps = max(site.steps, state.global_step)
     optimizer.engine.strategy.join()
     if args.max_steps <= 0 and site.run.last_step not in (None, state.max_steps):
@@ -115,8 +126,8 @@ def _begin_trainer(optimizer: Any, args: Any, state: Any) -> None:
 def _accelerates_batches(stock: Stock, loader: Any) -> Iterator[Any]:
     optimizer = _optimizer()
     is_stream, is_training = isinstance(loader.dataset, IterableDataset), optimizer and optimizer.model_is_training()
-    if optimizer and not is_stream and (is_training or isinstance(_sampler_of(loader), RandomSampler)):
-        _shuffle(loader.base_dataloader, optimizer.site_seed)
+    if optimizer and not is_stream:
+        reorder(loader.base_dataloader, optimizer.site_seed, loader.iteration, is_training)
     if not is_training:
         yield from stock(loader)
         return
@@ -130,31 +141,12 @@ def _accelerates_batches(stock: Stock, loader: Any) -> Iterator[Any]:
         script.open_loops -= 1
 
 
-def _sampler_of(loader: Any) -> Any:
-    sampler = loader
-    while (inner := getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)) is not None:
-        sampler = inner
-    return sampler
-
-
-def _shuffle(loader: Any, seed: int) -> None:
-    """A sampler that goes by the samples' lengths must keep its data set, so it gets a seed of the site's instead."""
-    sampler = _sampler_of(loader)
-    if hasattr(sampler, "lengths") and hasattr(sampler, "generator"):
-        if sampler not in _seeded:
-            sampler.generator = (sampler.generator or torch.Generator()).manual_seed(seed)
-        _seeded.add(sampler)
-    elif not isinstance(loader.dataset, Shuffled):
-        vars(loader)["dataset"] = Shuffled(loader.dataset, seed)  # DataLoader refuses a plain assignment.
-
-
 def _in_step(batches: Iterator[Any], loader: Any, script: _Script, site: Any, is_stream: bool) -> Iterator[Any]:
     """An Accelerate script counts its own steps and epochs. Its epochs are cut by the steps that it has left out."""
     for batch in batches:
         script.batches_left_out += (site.left_out - script.steps_left_out) * loader.gradient_state.num_steps
         script.steps_left_out = site.left_out
-        if site.left_out and site.others_have_ended and script.cut_at != site.site.landed.averages:
-            script.cut_at = site.site.landed.averages
+        if site.left_out and site.has_joined and site.notice_others_ending():
             return
         if script.batches_left_out and not is_stream:
             script.batches_left_out -= 1

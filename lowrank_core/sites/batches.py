@@ -16,7 +16,7 @@ STEPS, REMEMBERED = 8, 4096
 
 class Batches:
     def __init__(self, site: str) -> None:
-        self._site, self._process = site, 0
+        self._site = site
         self.own_steps = 0
         self.are_dealt = False
         """Whether lowrank shares a stream out among the sites, which may then read each other's shares in turn."""
@@ -38,9 +38,9 @@ class Batches:
         of_step, self._of_step = self._of_step, None
         return None if of_step is None else int(of_step)
 
-    def note_own_step(self, of_step: int | None, tokens: float, process: int) -> None:
+    def note_own_step(self, of_step: int | None, tokens: float) -> None:
         """Under `enable`, lowrank comes to a model during its first forward pass, too late to count that."""
-        self.own_steps, self._process = self.own_steps + 1, process
+        self.own_steps += 1
         self._has_had_tokens |= tokens > 0
         if not self._has_had_tokens and self.own_steps > 1:
             raise LowRankError(
@@ -56,11 +56,12 @@ class Batches:
             self.checksums = (*self.checksums[:1], newest)
             self._own[newest] = None
 
-    def compare(self, members: Iterable[Member]) -> None:
-        for member in members:
-            if member.site != self._site and member.process < self._process:
-                self._older |= dict.fromkeys(member.report.batches, member.site)
-                self._require_others(each for each in member.report.batches if each in self._own)
+    def compare(self, members: Iterable[Member], process: int) -> None:
+        """A site may go on from the checkpoint of one that has left, and then reads that one's last batches again."""
+        for member in (each for each in members if each.site != self._site and each.process < process):
+            its = member.report.batches if member.is_present and self.own_steps > STEPS else member.report.batches[:1]
+            self._older |= dict.fromkeys(its, member.site)
+            self._require_others(each for each in its if each in self._own)
         self._require_others(each for each in self.checksums if each in self._older)
         for remembered in (self._own, self._older):
             while len(remembered) > REMEMBERED:

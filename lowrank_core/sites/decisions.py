@@ -13,7 +13,8 @@ def admit(head: Commit, tickets: Sequence[Member]) -> Commit:
     """Return the commit after `head` that admits these tickets, and has no sync."""
     members = {member.site: member for member in head.members}
     for ticket in tickets:
-        members[ticket.site] = replace(ticket, tokens=members.get(ticket.site, ticket).tokens)
+        before = members.get(ticket.site, ticket)
+        members[ticket.site] = replace(ticket, tokens=before.tokens, step=before.step)
     state = head.step, head.buffers, head.averages, head.is_level
     return Commit(head.number + 1, head.digest, *state, head.tickets + len(tickets), tuple(members.values()))
 
@@ -46,7 +47,7 @@ def decide(draft: Commit, slot: Slot, offers: Mapping[int, Offer], parts: int) -
     scale = _share_of_the_work(members, offered, draft.step - parts, slot)
     tokens = sum(max(offer.tokens, 1.0) for offer in sound.values())
     weights = {process: scale * max(offer.tokens, 1.0) / tokens for process, offer in sound.items()}
-    versions = {(offer.averages, offer.fingerprint) for offer in offered.values()}
+    versions = {(offer.version, offer.fingerprint) for offer in offered.values()}
     return replace(
         draft,
         step=draft.step + (not slot.is_average),
@@ -58,7 +59,7 @@ def decide(draft: Commit, slot: Slot, offers: Mapping[int, Offer], parts: int) -
         weights=tuple(weights.items()),
         norm=sum(weights[process] * offer.norm for process, offer in sound.items()),
         outliers=outliers,
-        replicas_differ=not slot.is_average and len(versions) > len(dict(versions)),
+        replicas_differ=len(versions) > len(dict(versions)),
     )
 
 
@@ -85,5 +86,5 @@ def _share_of_the_work(members: Sequence[Member], offered: Mapping[int, Offer], 
 def _after(member: Member, offer: Offer | None, has_counted: bool, slot: Slot) -> Member:
     if offer is None:
         return member
-    wish = Wish(stream=member.wish.stream) if slot.is_average else member.wish
-    return replace(member, wish=wish, report=offer.report, tokens=member.tokens + has_counted * offer.tokens)
+    wish, step = (Wish(stream=member.wish.stream), member.step) if slot.is_average else (member.wish, slot.number)
+    return replace(member, wish=wish, step=step, report=offer.report, tokens=member.tokens + has_counted * offer.tokens)

@@ -1,6 +1,7 @@
 """What makes a run this run, and how a site founds it or is told that it does not belong."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -14,8 +15,9 @@ from lowrank_core.comm.agreement import gather_json
 from lowrank_core.engine.parts import Parts
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Layout, Shard
-from lowrank_core.planning.syncs import Fragment
+from lowrank_core.planning.syncs import Fragment, SyncPlan
 from lowrank_core.spans import Span
+from lowrank_core.strategies.local_steps.shared import SharedWeights
 
 from .records import digest
 from .store import Store
@@ -27,7 +29,7 @@ _BLOCK = 1 << 22
 StoredFragment = tuple[str, int, int, int, float]
 
 
-class Run(Struct, frozen=True):
+class Run(Struct):
     """The object `run`. It has all that is needed to read the weights without the model."""
 
     id: str
@@ -43,7 +45,7 @@ class Run(Struct, frozen=True):
     """Each frozen weight's checksum in bf16 and in fp16, since sites may differ in dtype."""
     origin: str | None
     """The run from whose checkpoint this one was founded."""
-    last_step: int | None
+    last_step: int | None = None
 
     def fragments(self) -> list[list[Fragment]]:
         return [
@@ -70,8 +72,26 @@ def facts_of(parts: Parts) -> dict[str, str]:
     return facts | {"the bytes of a step, from 'bits' or from 'compression' and the dtype": str(parts.plan.fixed_bytes)}
 
 
+def own_run(parts: Parts, shared: SharedWeights, facts: dict[str, str], origin: str | None) -> Run:
+    """Return the run that this site would found. Collective in the site."""
+    assert isinstance(parts.plan, SyncPlan)
+    shared.wait_for_copies()
+    sums = [checksums(tensors, parts.layout) for tensors in (shared.weights, shared.momenta)]
+    return Run(
+        id=gather_json(secrets.token_hex(8))[0],
+        founder=parts.settings.founder or "",
+        facts=facts,
+        shapes={shard.name: shard.info.shape for shard in parts.shards},
+        parts=[[(each.name, *each.span, each.bits, each.share) for each in part] for part in parts.plan.parts],
+        dtype=str(parts.layout.dtype).removeprefix("torch."),
+        outer=shared.outer_step_in_use(),
+        first_weights=digest(msgspec.json.encode(sums)),
+        frozen=_frozen_checksums(parts),
+        origin=origin,
+    )
+
+
 def require_to_belong(own: Run, run: Run, store: str) -> None:
-    """`own` is the run that this site would found."""
     if own.origin not in (None, run.id, run.origin):
         raise LowRankError(
             f"This site has loaded a checkpoint of the run {own.origin}, and {store} holds the run {run.id}. Start "
@@ -93,7 +113,7 @@ def require_to_belong(own: Run, run: Run, store: str) -> None:
             )
 
 
-def frozen_checksums(parts: Parts) -> dict[str, tuple[int, int]]:
+def _frozen_checksums(parts: Parts) -> dict[str, tuple[int, int]]:
     """Collective in the site."""
     frozen = [shard for shard in parts.layout.shards if shard.name not in parts.roles]
     weights = {shard: shard.weight() for shard in frozen}
@@ -122,7 +142,7 @@ def pack_buffers(layout: Layout) -> tuple[str, bytes]:
     return f"buffers/{digest(content)}", content
 
 
-def take_buffers(content: bytes, layout: Layout) -> Sequence[str]:
+def take_buffers(content: bytes, layout: Layout) -> list[str]:
     """Give the model the run's buffers, and return the names of those that have changed by it."""
     theirs: dict[str, Any] = safetensors.torch.load(content)
     own = layout.buffers()

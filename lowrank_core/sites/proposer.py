@@ -5,6 +5,7 @@ Whoever creates a commit first has decided. So timing changes who is in a sync, 
 
 import asyncio
 import secrets
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,9 +13,9 @@ from lowrank_core.errors import LowRankError
 
 from . import decisions
 from .log import Log
-from .pace import Pace
+from .ranks import Ranks
 from .records import Commit, Member, Offer, Report, Slot, Wish, commit_key, read_commit
-from .store import Store
+from .replica import Replica
 
 TICKET_POLL = 1.0
 LEAST_TURN, MOST_TURNS = 0.25, 4
@@ -32,11 +33,9 @@ def require_newest(site: str, process: int, member: Member | None) -> None:
 class Proposer:
     """It runs on a site's first rank."""
 
-    log: Log
-
-    def __init__(self, site: str, store: Store, pace: Pace, parts: int, syncs_an_average: float) -> None:
-        self._site, self._store, self._pace, self._parts = site, store, pace, parts
-        self._syncs_an_average, self._nonce = syncs_an_average, secrets.token_hex(8)
+    def __init__(self, site: str, ranks: Ranks, replica: Replica, log: Callable[[], Log]) -> None:
+        self._site, self._store, self._pace, self._log = site, ranks.store, ranks.pace, log
+        self._parts, self._syncs_an_average, self._nonce = replica.parts, replica.syncs_an_average, secrets.token_hex(8)
         self.process = self.last_ticket = 0
         self.offers: dict[Slot, dict[int, Offer]] = {}
         """Those that have been seen, for the slots that are not decided yet."""
@@ -45,7 +44,7 @@ class Proposer:
 
     async def take_ticket(self, wish: Wish, report: Report) -> None:
         """A process reads all tickets before its own, so it can never come back after a later one of its name."""
-        head = self.log.head
+        head = self._log().head
         require_newest(self._site, self.process, head.member(self._site))
         number = max(head.tickets, self.last_ticket)
         while True:
@@ -63,7 +62,7 @@ class Proposer:
         creating = asyncio.create_task(self._create())
         try:
             while True:
-                before, began = self.log.head, self._pace.clock()
+                before, began = self._log().head, self._pace.clock()
                 await self._look()
                 if creating.done():
                     creating.result()
@@ -85,7 +84,7 @@ class Proposer:
         self._complete_for += seconds if self._ready_slot(draft) else 0.0
 
     def _draft(self) -> Commit:
-        head, tickets = self.log.head, list[Member]()
+        head, tickets = self._log().head, list[Member]()
         while ticket := self._tickets.get(head.tickets + len(tickets) + 1):
             tickets.append(ticket)
         return decisions.admit(head, tickets)
@@ -101,7 +100,7 @@ class Proposer:
     async def _look(self) -> None:
         draft = self._draft()
         average, step = decisions.next_slots(draft)
-        self._tickets = {number: each for number, each in self._tickets.items() if number > self.log.head.tickets}
+        self._tickets = {number: each for number, each in self._tickets.items() if number > self._log().head.tickets}
         for slot in [slot for slot in self.offers if slot.number < (average if slot.is_average else step).number]:
             del self.offers[slot]
         if not self.offers or self._held_up < self._turn(draft):
@@ -142,7 +141,7 @@ class Proposer:
 
     async def _create(self) -> None:
         while True:
-            log, draft = self.log, self._draft()
+            log, draft = self._log(), self._draft()
             slot = self._ready_slot(draft)
             if slot is not None and self._complete_for >= self._turn(draft):
                 draft = decisions.decide(draft, slot, self.offers[slot], self._parts)

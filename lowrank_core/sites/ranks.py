@@ -10,18 +10,25 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from lowrank_core.errors import LostPeer, LowRankError
+from lowrank_core.log import logger
 
 from .pace import Pace
-from .store import Missing
+from .store import Missing, Store
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
 
 
 class Ranks:
-    def __init__(self, loop: asyncio.AbstractEventLoop, pace: Pace, gather: Callable[[Any], list[Any]], rank: int):
-        self._loop, self._pace, self._gather, self.is_first = loop, pace, gather, rank == 0
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, store: Store, pace: Pace, gather: Callable[[Any], list[Any]], rank: int
+    ) -> None:
+        self._loop, self.store, self.pace, self._gather, self.is_first = loop, store, pace, gather, rank == 0
         self._jobs: list[Future[Any]] = []
+
+    def say(self, message: str) -> None:
+        if self.is_first:
+            logger.info("%s", message)
 
     def start(self, job: Coroutine[Any, Any, T]) -> "Future[T]":
         self._jobs.append(future := asyncio.run_coroutine_threadsafe(job, self._loop))
@@ -43,7 +50,7 @@ class Ranks:
     def run(self, job: Coroutine[Any, Any, T], purpose: str) -> Waits[T]:
         """Return the result of this rank's job, once all ranks' have ended."""
         future = self.start(job)
-        self._pace.note(purpose)
+        self.pace.note(purpose)
         while not all(self.gather(future.done())):
             yield
         for key in filter(None, self.gather(isinstance(future.exception(), Missing) and str(future.exception()))):
@@ -54,7 +61,3 @@ class Ranks:
         """Return the first rank's result on all ranks. It must be of JSON's types."""
         result = yield from self.run(job() if self.is_first else asyncio.sleep(0), purpose)
         return self.gather(result)[0]
-
-    def cancel(self) -> None:
-        for job in self._jobs:
-            job.cancel()

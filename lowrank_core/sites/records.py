@@ -62,6 +62,8 @@ class Member(Struct, frozen=True):
     """It is False once a sync has gone on without the site, until its next ticket."""
     tokens: float = 0.0
     """Those behind all of its offers that have counted."""
+    step: int = 0
+    """The last one whose sync it has taken part in."""
 
     def is_due(self, slot: Slot) -> bool:
         return self.is_present and (slot.is_average or self.wish.until is None or slot.number <= self.wish.until)
@@ -75,8 +77,8 @@ class Offer(Struct, frozen=True):
     limit: float
     """The most that the site's optimizer can have made of that norm."""
     fingerprint: int
-    """It is taken of the site's shared weights, which are equal at sites that have landed equally many `averages`."""
-    averages: int = 0
+    """It is taken of the site's shared weights, and is equal at all sites that give the same `version`."""
+    version: int = 0
     buffers: str = ""
     report: Report = Report()
 
@@ -108,6 +110,10 @@ class Commit(Struct, frozen=True):
     def member(self, site: str) -> Member | None:
         return next((member for member in self.members if member.site == site), None)
 
+    def step_of_others(self, site: str) -> int:
+        """Return how far the others have brought the run. A slow site offers for steps that it has yet to take."""
+        return max((member.step for member in self.members if member.site != site), default=0)
+
     @property
     def has_second_hop(self) -> bool:
         return len(self.weights) > MOST_SITES_IN_ONE_HOP
@@ -117,6 +123,15 @@ class Commit(Struct, frozen=True):
         average_weight = sum(weight for _, weight in self.weights) / len(self.weights)
         large = [process for process, weight in self.weights if weight >= average_weight / 2]
         return large[(self.number + chunk) % len(large)]
+
+
+class Word(Struct):
+    """What a site last said of itself. This is the only object that is ever overwritten."""
+
+    site: str
+    doing: str
+    pin: int | None
+    """It is catching up from this commit, and needs what follows."""
 
 
 def payload_of(parts: Sequence[Sequence[Fragment]], dtype: torch.dtype, slot: Slot | None, part: int) -> Payload:
@@ -134,6 +149,10 @@ def read_commit(stored: bytes) -> Commit:
 
 def commit_key(number: int) -> str:
     return f"commits/{number}"
+
+
+def word_key(site: str) -> str:
+    return f"words/{digest(site.encode())}"
 
 
 def digest(content: bytes) -> str:

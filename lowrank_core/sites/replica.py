@@ -1,32 +1,33 @@
 """What the protocol asks of a site's copy of the model. The protocol itself sees only bytes."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from lowrank_core.planning.payloads import Terms
 
 from .records import Commit, Offer, Slot
 
 
+class Share(NamedTuple):
+    """How a part's payload is cut, and which of it this rank carries."""
+
+    chunks: int
+    own: range
+    chunk_bytes: int
+
+
 class Replica(Protocol):
-    """A slot of `None` stands for a snapshot. The methods from `gather` on are collective in the site."""
+    """A slot of `None` stands for a snapshot. The methods from `offer` on are collective in the site."""
 
     parts: int
     syncs_an_average: float
     """How many syncs' bytes an average of the whole model has."""
 
-    def chunk_count(self, slot: Slot | None, part: int) -> int: ...
-
-    def own_chunks(self, slot: Slot | None, part: int) -> range: ...
-
-    def chunk_bytes(self, slot: Slot | None, part: int) -> int: ...
+    def share(self, slot: Slot | None, part: int) -> Share: ...
 
     def turns_a_snapshot(self, sites: int) -> int: ...
 
     async def encode_sum(self, slot: Slot, part: int, chunk: int, terms: Terms) -> bytes: ...
-
-    def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value."""
 
     def offer(self, slot: Slot) -> tuple[Offer, dict[int, dict[int, bytes]], bytes]:
         """Return the manifest, this rank's chunks of each part's delta, and with an average the buffers."""

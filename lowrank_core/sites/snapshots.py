@@ -11,31 +11,20 @@ from concurrent.futures import Future
 from datetime import timedelta
 
 import msgspec
-from msgspec import Struct
 
 from .ranks import Ranks
-from .records import Commit, commit_key, digest, read_commit
+from .records import Commit, Word, commit_key, read_commit
 from .replica import Replica
 from .store import Store
 
-WORD_SECONDS = 15.0
 PIN_LASTS = timedelta(minutes=10)
-
-
-class Word(Struct):
-    """What a site last said of itself. This is the only object that is ever overwritten."""
-
-    site: str
-    doing: str
-    pin: int | None
-    """It is catching up from this commit, and needs what follows."""
 
 
 class Writer:
     """It writes the snapshots that fall to this site, one at a time and in the background."""
 
-    def __init__(self, store: Store, ranks: Ranks, replica: Replica) -> None:
-        self._store, self._ranks, self._replica = store, ranks, replica
+    def __init__(self, ranks: Ranks, replica: Replica) -> None:
+        self._store, self._ranks, self._replica = ranks.store, ranks, replica
         self._owed: dict[int, None] = {}
         self._uploading: tuple[int, int] | None = None
         self._job: Future[None] | None = None
@@ -49,7 +38,12 @@ class Writer:
         parts, sites = self._replica.parts, len(commit.weights)
         turns = self._replica.turns_a_snapshot(sites)
         rounds, rest = divmod((commit.step - 1) // parts + 1 + part * turns // parts, turns)
-        if sites and not rest and commit.weights[(rounds + part) % sites][0] == process:
+        if (
+            commit.slot
+            and not commit.slot.is_average
+            and not rest
+            and commit.weights[(rounds + part) % sites][0] == process
+        ):
             self._owed[part] = None
 
     def go_on(self, as_of: Sequence[int]) -> None:
@@ -68,10 +62,6 @@ class Writer:
 
 def snapshot_key(part: int, commit: int, chunk: int | str = "manifest") -> str:
     return f"snapshots/{part}/{commit}-{chunk}"
-
-
-def word_key(site: str) -> str:
-    return f"words/{digest(site.encode())}"
 
 
 async def write_chunks(store: Store, part: int, commit: int, chunks: Mapping[int, bytes]) -> None:

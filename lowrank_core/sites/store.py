@@ -19,7 +19,7 @@ from .sealing import seal, unseal
 
 T = TypeVar("T")
 FIRST_CONTACT, GIVING_UP = 20.0, 3600.0
-"""The seconds for which a store may be away: before it has ever answered, and afterwards."""
+"""The seconds for which a store may be away: before it has been seen to work, and afterwards."""
 SHORTEST_TIMEOUT, LONGEST_BACKOFF = 10.0, 2.0
 SMALL_BYTES, TRANSFERS_AT_ONCE = 1 << 14, 8
 _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
@@ -62,6 +62,8 @@ class Store:
         """The run's folder, once that is known. Keys are counted from it."""
         self.trouble = ""
         """What the last request has failed with, if it has."""
+        self.is_proven = False
+        """Until then, a refusal is final. Afterwards it may only be credentials that are being renewed."""
         self._sent = Counter[str]()
         self._latencies: deque[float] = deque(maxlen=31)
         self._seconds_a_byte = 1e-5
@@ -154,12 +156,13 @@ class Store:
             some = keys[first : first + TRANSFERS_AT_ONCE]
             await asyncio.gather(*(self._request(lambda key=key: delete_one(key)) for key in some))  # type: ignore[misc]
 
-    async def check_create(self) -> None:
-        """Some servers ignore the condition of a create in silence, and sites would then take different commits."""
+    async def check(self) -> None:
+        """Try every kind of request. Some servers ignore the condition of a create, and sites would then fork."""
         key = f"probes/{secrets.token_hex(8)}"
         wins = await asyncio.gather(*(self.write(key, bytes([racer]), "create") for racer in range(2)))
         await self.create(key, b"a latecomer")  # If both were refused, one may still have been written.
         wins_later = await self.write(key, b"another", "create")
+        await self.list("probes")
         await self.delete(key)
         if all(wins) or wins_later:
             raise LowRankError(
@@ -187,7 +190,7 @@ class Store:
                 away += min(clock() - began, timeout) + backoff
                 timeout *= 2 if isinstance(error, asyncio.TimeoutError) else 1
                 self.trouble = _first_line(error)
-                if not self._latencies and (isinstance(error, _REFUSED) or away > FIRST_CONTACT):
+                if not self.is_proven and (isinstance(error, _REFUSED) or away > FIRST_CONTACT):
                     raise LowRankError(_unusable(self.name, error)) from None
                 if away > GIVING_UP:
                     raise LostPeer(f"For {away:.0f} s: {_unusable(self.name, error)} Then restart this site.") from None

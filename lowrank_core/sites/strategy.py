@@ -39,7 +39,7 @@ class SiteSteps(LocalSteps):
         self.join()
 
     def synchronize(self) -> None:
-        if self.syncs.site is None:
+        if not self.syncs.has_joined:
             self.join()
         else:
             super().synchronize()
@@ -57,7 +57,7 @@ class SiteSteps(LocalSteps):
             )
 
     def before_letting_go(self) -> None:
-        if self.syncs.site is not None:
+        if self.syncs.has_joined:
             self.synchronize()
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class SiteSteps(LocalSteps):
 
     @torch.no_grad()
     def join(self) -> None:
-        if self.syncs.site is not None:
+        if self.syncs.has_joined:
             return
         self.take_own_weights_back()
         with self.parts.workspace.arithmetic():

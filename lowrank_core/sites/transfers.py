@@ -1,15 +1,15 @@
 """Moves a rank's chunks of offers to the store, and those of a commit's mean back."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import NamedTuple
+
+import msgspec
 
 from lowrank_core.planning.payloads import Terms
 
-from .pace import Pace
+from .ranks import Ranks
 from .records import Commit, Offer, Slot
 from .replica import Replica
-from .store import Store
 
 AVERAGERS_PATIENCE = 0.6
 """A missing mean holds all sites up, so it is replaced before any of them would be given up for that."""
@@ -28,34 +28,37 @@ class Arrival(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, store: Store, pace: Pace, replica: Replica, own: Mapping[Slot, OwnOffer]) -> None:
-        self._store, self._pace, self._replica, self._own = store, pace, replica, own
+    def __init__(self, ranks: Ranks, replica: Replica) -> None:
+        self._store, self._pace, self._is_first, self._replica = ranks.store, ranks.pace, ranks.is_first, replica
         self.process = 0
+        self.open: dict[Slot, OwnOffer] = {}
+        """The site's offers whose slots it has not yet seen decided."""
 
-    async def send(self, slot: Slot, chunks: Mapping[int, Mapping[int, bytes]]) -> None:
-        began = self._pace.clock()
-        keyed = {slot.key(part, self.process, index): each for part in chunks for index, each in chunks[part].items()}
-        await asyncio.gather(*(self._store.write(key, content) for key, content in keyed.items()))
+    async def send(self, slot: Slot, offer: OwnOffer, buffers: bytes) -> bool:
+        """Upload this rank's chunks. The first rank adds the manifest once all are there, and then returns True."""
+        began, uploads, others = self._pace.clock(), [], []
+        for part, chunks in offer.chunks.items():
+            keys = [slot.key(part, self.process, index) for index in range(self._replica.share(slot, part).chunks)]
+            uploads += [self._store.write(keys[index], chunk) for index, chunk in chunks.items()]
+            others += [key for index, key in enumerate(keys) if index not in chunks]
+        await asyncio.gather(*uploads)
         if not slot.is_average:
             self._pace.uploads.append(self._pace.clock() - began)
-
-    async def wait_for_other_ranks(self, slot: Slot, parts: range) -> bool:
-        """Return whether the site's whole offer is in the store, while its slot is still open."""
-        replica, keys = self._replica, []
-        for part in parts:
-            others = set(range(replica.chunk_count(slot, part))).difference(replica.own_chunks(slot, part))
-            keys += [slot.key(part, self.process, index) for index in sorted(others)]
-        while slot in self._own:
-            found = await asyncio.gather(*map(self._store.has, keys))
-            keys = [key for key, is_there in zip(keys, found) if not is_there]
-            if not keys:
-                return True
-            await self._pace.pause()
+        while self._is_first and slot in self.open:
+            found = await asyncio.gather(*map(self._store.has, others))
+            others = [key for key, is_there in zip(others, found) if not is_there]
+            if others:
+                await self._pace.pause()
+                continue
+            if buffers:
+                await self._store.write(offer.manifest.buffers, buffers)
+            await self._store.write(slot.key(min(offer.chunks), self.process), msgspec.json.encode(offer.manifest))
+            return True
         return False
 
     async def fetch(self, commit: Commit, part: int) -> dict[int, Arrival]:
         assert commit.slot is not None
-        began, indices = self._pace.clock(), self._replica.own_chunks(commit.slot, part)
+        began, indices = self._pace.clock(), self._replica.share(commit.slot, part).own
         arrivals = await asyncio.gather(*(self._fetch_chunk(commit, commit.slot, part, index) for index in indices))
         if not commit.slot.is_average:
             self._pace.downloads.append(self._pace.clock() - began)
@@ -71,7 +74,7 @@ class Transfers:
         deadline = self._pace.clock() + AVERAGERS_PATIENCE * self._pace.patience(averager, syncs)
         while not is_mine:
             is_last_try = self._pace.clock() > deadline
-            if (mean := await self._store.read(key, self._replica.chunk_bytes(slot, part))) is not None:
+            if (mean := await self._store.read(key, self._replica.share(slot, part).chunk_bytes)) is not None:
                 return Arrival([(mean, 1.0)], [])
             if is_last_try:
                 break
@@ -81,12 +84,12 @@ class Transfers:
         return Arrival([(mean, 1.0)], [*offers, (mean, -1.0)] if is_mine else [])
 
     async def _offers(self, commit: Commit, slot: Slot, part: int, index: int) -> Terms:
-        own = self._own[slot].chunks.get(part, {}) if slot in self._own else {}
+        own = offer.chunks.get(part, {}) if (offer := self.open.get(slot)) else {}
 
         async def term(process: int, weight: float) -> tuple[bytes, float]:
             if process == self.process and index in own:
                 return own[index], weight
             key = slot.key(part, process, index)
-            return await self._store.require(key, self._replica.chunk_bytes(slot, part)), weight
+            return await self._store.require(key, self._replica.share(slot, part).chunk_bytes), weight
 
         return await asyncio.gather(*(term(*each) for each in commit.weights))

@@ -2,13 +2,11 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from lowrank_core.comm.agreement import gather_json
 from lowrank_core.devices import make_current, stream_api
 from lowrank_core.engine.parts import Parts
 from lowrank_core.method.outliers import LARGEST_NORM
@@ -21,6 +19,7 @@ from lowrank_core.strategies.local_steps.shared import SharedWeights
 
 from .identity import pack_buffers
 from .records import Commit, Offer, Slot, payload_of
+from .replica import Share
 
 
 class SiteWeights:
@@ -38,18 +37,17 @@ class SiteWeights:
         self.tokens = [0.0] * self.parts
         """Those that each part's delta has come from."""
         self._tokens_offered: dict[int, float] = {}
-        self.ended: list[tuple[Commit, bool]] = []
-        """The commits that have decided this site's offers, and whether each was an outlier. The reader clears it."""
+        self._ended: list[tuple[Commit, Sequence[int]]] = []
 
-    def chunk_count(self, slot: Slot | None, part: int) -> int:
-        return self._payload(slot, part).chunks
+    def take_ended(self) -> list[tuple[Commit, Sequence[int]]]:
+        """Return the commits that have decided this site's offers, each with the parts that it has dropped."""
+        ended, self._ended = self._ended, []
+        return ended
 
-    def own_chunks(self, slot: Slot | None, part: int) -> range:
-        topology = self._layout.topology
-        return self._payload(slot, part).chunks_of_rank(topology.local_rank, topology.node_size)
-
-    def chunk_bytes(self, slot: Slot | None, part: int) -> int:
-        return self._payload(slot, part).size // self.chunk_count(slot, part)
+    def share(self, slot: Slot | None, part: int) -> Share:
+        payload, topology = self._payload(slot, part), self._layout.topology
+        own = payload.chunks_of_rank(topology.local_rank, topology.node_size)
+        return Share(payload.chunks, own, payload.size // payload.chunks)
 
     def turns_a_snapshot(self, sites: int) -> int:
         return turns_a_snapshot(self._snapshot_bytes, self._plan.fixed_bytes, sites)
@@ -63,9 +61,6 @@ class SiteWeights:
                 return payload.encode(payload.decode_sum(chunk, terms, self._like))
 
         return await asyncio.to_thread(work)
-
-    def gather(self, value: Any) -> list[Any]:
-        return gather_json(value)
 
     def offer(self, slot: Slot) -> tuple[Offer, dict[int, dict[int, bytes]], bytes]:
         chunks, figures = {}, []
@@ -81,7 +76,7 @@ class SiteWeights:
         norm, limit, _ = torch.linalg.vector_norm(by_part, dim=0).tolist()
         key, buffers = pack_buffers(self._layout) if slot.is_average else ("", b"")
         tokens = sum(self.tokens[part] for part in chunks)
-        return Offer(tokens, norm, limit, int(by_part[0, 2]), buffers=key), chunks, buffers
+        return Offer(tokens, norm, limit, int(by_part[:, 2].sum()), buffers=key), chunks, buffers
 
     def land(self, slot: Slot, part: int, mean: Mapping[int, Terms] | None, sent: Mapping[int, Terms] | None) -> None:
         means, sents = (self._decode(slot, part, terms or {}) for terms in (mean, sent))
@@ -98,7 +93,7 @@ class SiteWeights:
                 self.tokens[part] -= self._tokens_offered[part]
             elif is_outlier:
                 self.drop_delta(part)
-        self.ended.append((commit, is_outlier))
+        self._ended.append((commit, commit.slot.parts(self.parts) if is_outlier else ()))
 
     def drop_delta(self, part: int) -> None:
         self._shared.drop_delta(self._plan.parts[part])
@@ -125,7 +120,7 @@ class SiteWeights:
         self, slot: Slot | None, part: int, source: Callable[[int], Callable[[str, Span], Tensor]]
     ) -> dict[int, bytes]:
         """`source` gives, for the number of a section, the function that has this rank's values of a window."""
-        payload, chunks = self._payload(slot, part), self.own_chunks(slot, part)
+        payload, chunks = self._payload(slot, part), self.share(slot, part).own
         shares = [packing.pack(source(index)) for index, packing in enumerate(self._packings(slot, part))]
         pieces = [share.split(payload.lengths(each, chunks)) for share, each in zip(shares, payload.sections) if chunks]
         return {chunk: payload.encode([each[index] for each in pieces]) for index, chunk in enumerate(chunks)}
@@ -133,5 +128,5 @@ class SiteWeights:
     def _decode(self, slot: Slot | None, part: int, terms: Mapping[int, Terms]) -> list[Tensor]:
         """Return this rank's share of each section."""
         payload = self._payload(slot, part)
-        sums = [payload.decode_sum(chunk, terms.get(chunk, []), self._like) for chunk in self.own_chunks(slot, part)]
+        sums = [payload.decode_sum(chunk, terms.get(chunk, []), self._like) for chunk in self.share(slot, part).own]
         return [torch.cat([self._like, *(each[index] for each in sums)]) for index in range(len(payload.sections))]

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from lowrank_core.sites.log import find_head
-from lowrank_core.sites.records import Member
-from lowrank_core.sites.snapshots import WORD_SECONDS, Word, word_key
+from lowrank_core.sites.records import Member, Word, word_key
+from lowrank_core.sites.site import WORD_SECONDS
 from lowrank_tools import units
 from lowrank_tools.stored_run import add_store, open_run
 

@@ -21,6 +21,7 @@ from lowrank_core.sites import snapshots
 from lowrank_core.sites.pace import Pace
 from lowrank_core.sites.ranks import Ranks
 from lowrank_core.sites.records import Commit, Offer, commit_key, read_commit
+from lowrank_core.sites.replica import Share
 from lowrank_core.sites.site import Site
 from lowrank_core.sites.store import Store
 
@@ -136,14 +137,8 @@ class Tally:
         self.shared, self.delta = [{} for _ in range(self.parts)], [{} for _ in range(self.parts)]
         self.offered, self.snapshots_loaded = {}, 0
 
-    def chunk_count(self, slot, part):
-        return 1
-
-    def own_chunks(self, slot, part):
-        return range(1)
-
-    def chunk_bytes(self, slot, part):
-        return 0
+    def share(self, slot, part):
+        return Share(1, range(1), 0)
 
     def turns_a_snapshot(self, sites):
         return self._world.turns_a_snapshot
@@ -151,14 +146,15 @@ class Tally:
     async def encode_sum(self, slot, part, chunk, terms):
         return encoded(add({}, terms))
 
-    def gather(self, value):
-        return [value]
-
     def offer(self, slot):
         parts = slot.parts(self.parts)
         self.offered[slot] = [mark for part in parts for mark in self.delta[part]]
         chunks = {part: {0: encoded(self.delta[part]) + self._world.padding} for part in parts}
-        return Offer(len(self.offered[slot]), 1.0, 1.0, zlib.crc32(encoded(self.shared[parts[0]]))), chunks, b""
+        return (
+            Offer(len(self.offered[slot]), 1.0, 1.0, zlib.crc32(encoded(self.shared[parts.start : parts.stop]))),
+            chunks,
+            b"",
+        )
 
     def land(self, slot, part, mean, sent):
         if mean is not None:
@@ -185,10 +181,10 @@ class Process:
     def __init__(self, world, name, step_seconds, resumes=False, **link):
         self.world, self.name, self.step_seconds = world, name, step_seconds
         self.client, self.replica = Client(world, **link), Tally(world)
-        self._store = Store(self.client, "memory", SECRET)
-        self.pace = Pace(self._store, world.now, None)
-        self._ranks = Ranks(world.loop, self.pace, self.replica.gather, 0)
-        self.site = Site(name, self._store, self.pace, self._ranks, self.replica, min(2, world.parts))
+        store = Store(self.client, "memory", SECRET)
+        store.is_proven, self.pace = True, Pace(store, world.now, None)
+        self._ranks = Ranks(world.loop, store, self.pace, lambda value: [value], 0)
+        self.site = Site(name, self._ranks, self.replica, min(2, world.parts))
         self._saved = world.checkpoints.get(name) if resumes else None
         self.marks, self.times, self.run_steps, self.was_in_averages = [], [], [], []
         self.is_dead, self.stall, self.refusal = False, 0.0, ""
@@ -208,7 +204,8 @@ class Process:
 
     def kill(self):
         self.is_dead = True
-        self._ranks.cancel()
+        for job in self._ranks._jobs:
+            job.cancel()
         if self.task is not asyncio.current_task():
             self.task.cancel()
 
@@ -241,7 +238,7 @@ class Process:
         self.times.append(self.world.now())
         self.run_steps.append(self.site.steps)
         if self.world.chance.random() < 0.3:
-            saved = self.replica.shared, self.replica.delta, self.site.landed, self.site.steps
+            saved = self.replica.shared, self.replica.delta, self.site.follower.landed, self.site.steps
             self.world.checkpoints[self.name] = copy.deepcopy(saved)
 
     async def train(self):
@@ -283,6 +280,7 @@ class World:
 
     async def _run(self, story):
         store = Store(Client(self), "memory", SECRET)
+        store.is_proven = True
         for part in range(self.parts):
             await snapshots.write_chunks(store, part, 0, {0: b"{}"})
             await store.write(snapshots.snapshot_key(part, 0), b"")

@@ -14,7 +14,7 @@ import torch
 import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.log import logger
-from lowrank_core.sites import site, snapshots
+from lowrank_core.sites import follower, site
 from lowrank_tools.cli import main
 from lowrank_tools.stored_run import open_run
 from tests.backends.stored_runs import Deep
@@ -85,7 +85,7 @@ def exported(url, folder, *flags):
 
 
 def test_a_fresh_site_goes_on_from_the_store_alone_and_is_told(url, tmp_path, capsys, said, monkeypatch):
-    monkeypatch.setattr(snapshots, "WORD_SECONDS", 0.05)
+    monkeypatch.setattr(site, "WORD_SECONDS", 0.05)
     first = Job(url, wire_bits=32).train(70).synchronize().die()
     assert "founds the run" in said.text and "GB of downloads" in said.text
     assert "snapshots/0/0-manifest" not in asyncio.run(keys(url, "snapshots/0"))
@@ -98,7 +98,8 @@ def test_a_fresh_site_goes_on_from_the_store_alone_and_is_told(url, tmp_path, ca
     capsys.readouterr()
     assert main(["status", url]) == 0
     heading, _, _, paris, lima = capsys.readouterr().out.splitlines()
-    assert "founded by paris, is at step 100" in heading and "70.0%" in paris and "30.0%" in lima
+    assert f"founded by paris, is at step {fresh.optimizer.stats.run_steps}" in heading
+    assert fresh.optimizer.stats.run_steps >= 100 and "70.0%" in paris and "30.0%" in lima
     assert "do not wait for it" in paris and " ms " in lima and "s ago" in lima
 
 
@@ -229,7 +230,7 @@ def test_a_checkpoint_of_a_site_at_a_lighthouse_founds_a_run_that_its_like_can_j
 
 
 def test_a_store_that_has_lost_or_damaged_objects_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(site, "LOST_AFTER", 0.5)
+    monkeypatch.setattr(follower, "LOST_AFTER", 1)
     Job(str(tmp_path / "store")).train(9).synchronize().save(tmp_path / "saved").die()
     for name, pattern, words in (
         ("cut", "*/offers/1/step-2-*-0", "offers/1/step-2-1-0 .* is cut"),

@@ -3,6 +3,7 @@
 import time
 import warnings
 import zlib
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.collectives import world_rank
 from lowrank_core.planning import payloads
 from lowrank_core.planning.store_traffic import store_traffic
+from lowrank_core.sites.pace import Pace
 from lowrank_tools.cli import main
 from lowrank_tools.training.audit import whole_weights
 from lowrank_tools.training.backends import Setup, prepare
@@ -85,6 +87,11 @@ def test_sites_of_other_frameworks_and_sizes_hold_the_founders_bits(sites, tmp_p
     assert other["stats"].sites == 2 and founder["losses"][-1] < founder["losses"][0] - 1
 
 
+def never_slow():
+    """On a busy machine one site may well be slower, and would then leave steps out."""
+    Pace.slowness = lambda pace, others: (1, 0.0)
+
+
 def node(settings, seeds):
     trainee = prepare(probe(), Setup("ddp", SETTINGS | settings | {"node_size": 1}))
     for step in range(30):
@@ -98,6 +105,7 @@ def node(settings, seeds):
 def test_two_sites_in_step_end_with_the_bits_of_two_nodes(sites, tmp_path, ranks):
     settings = {"bits": 0.4, "sync_delay": 4}
     for index, job in enumerate([sites.launch(0), sites.launch(1)]):
+        job.run(never_slow)
         job.start(site, tmp_path, sites.settings(index) | settings | {"site_timeout": 60}, "ddp", 0, 30, 2, 0.1)
     first, _ = found = sites.results((0, 1))
     seeds = [zlib.crc32(f"site {index}".encode()) % 2**31 for index in (0, 1)]
@@ -129,6 +137,7 @@ def spread_a_delta(folder, settings, count):
 
 def test_what_the_second_hop_rounds_off_the_mean_is_fed_back(sites, tmp_path):
     for index, job in enumerate([sites.launch(index) for index in range(6)]):
+        job.run(never_slow)
         job.start(spread_a_delta, tmp_path, sites.settings(index) | {"site_tokens": 64}, 6)
 
     deltas, moved, counts = zip(*sites.results(range(6)))
@@ -162,6 +171,7 @@ def end_with_a_delta_of_one(folder, settings, is_late):
 
 def test_a_site_that_is_late_for_the_last_average_ends_with_it_and_keeps_its_delta(sites, tmp_path):
     for index, job in enumerate([sites.launch(0), sites.launch(1)]):
+        job.run(never_slow)
         job.start(end_with_a_delta_of_one, tmp_path, sites.settings(index), index == 1)
     assert sites.results((0, 1)) == [pytest.approx((1, 1, 0, 0), abs=1e-4), pytest.approx((1, 1, 1, 1), abs=1e-4)]
 
@@ -184,14 +194,17 @@ def poison_own_weights(optimizer):
         optimizer.engine.shards[-1].weight().fill_(float("nan"))
 
 
-def flip_a_shared_weight(optimizer):
-    if optimizer.stats.steps == 25 and world_rank() == 1:
+def flip_a_shared_weight(step, optimizer):
+    if optimizer.stats.steps == step and world_rank() == 1:
         next(iter(optimizer.engine.strategy.shared.weights.values()))[:1] += 0.001
 
 
-def test_nan_at_one_site_and_a_flipped_bit_at_another_leave_the_run_unharmed(sites, tmp_path):
+@pytest.mark.parametrize("step", [25, 49])
+def test_nan_at_one_site_and_a_flipped_bit_at_another_leave_the_run_unharmed(sites, tmp_path, step):
+    """After step 49, only the last average can still notice."""
     jobs = [sites.launch(0), sites.launch(1, 2)]
-    for index, fault in enumerate((poison_own_weights, flip_a_shared_weight)):
+    for index, fault in enumerate((poison_own_weights, partial(flip_a_shared_weight, step))):
+        jobs[index].run(never_slow)
         jobs[index].start(site, tmp_path, sites.settings(index), "ddp", 0, 50, 2, 0.05, fault)
     first, second = sites.results((0, 1))
     assert identical(first["weights"], second["weights"]) and all(w.isfinite().all() for w in first["weights"].values())

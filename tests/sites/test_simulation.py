@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from lowrank_core.sites import records, snapshots, store
+from lowrank_core.sites import records, snapshots
 from lowrank_core.sites.pace import LEAST_PATIENCE
 from tests.sites.simulation import Process, World
 
@@ -42,7 +42,6 @@ async def random_faults(world):
 
 def simulate(seeds, monkeypatch):
     monkeypatch.setattr(snapshots, "PIN_LASTS", timedelta(seconds=5))
-    monkeypatch.setattr(store, "FIRST_CONTACT", store.GIVING_UP)  # A real site has tested the store by then.
     seen = Counter()
     for seed in seeds:
         monkeypatch.setattr(records, "MOST_SITES_IN_ONE_HOP", 1 + seed % 3)
@@ -118,7 +117,7 @@ def test_a_slow_store_costs_no_pace_and_no_step(sites):
 def test_a_slow_site_adds_its_work_and_holds_nobody_up(slowness):
     world, fast, _, slow = train([1, 1, slowness], steps=200)
     assert run_steps_a_second(fast) > 0.97 and len(fast.times) >= 198
-    assert len(slow.times) >= 200 // slowness and longest_pause(slow) < 2
+    assert len(slow.times) >= 200 // slowness and longest_pause(slow) < 1 + slowness / 20
     assert sum(world.counts[mark] for mark in slow.marks) >= len(slow.marks) - 2 * world.parts
     assert slowness > world.parts or fast.replica.shared == slow.replica.shared
 
@@ -165,7 +164,7 @@ def test_an_idle_site_blocks_no_join_and_neither_grows_nor_asks():
     world.run(story)
     idle, second, third = world.processes
     assert third.replica.shared == second.replica.shared and len(third.times) > 100
-    assert len(idle.site._log.commits) < 60 and idle.client.requests["read"] == world.reads_so_far
+    assert len(idle.site.follower.log.commits) < 60 and idle.client.requests["read"] == world.reads_so_far
 
 
 def test_old_offers_and_snapshots_are_deleted_and_commits_never():

@@ -21,7 +21,7 @@ def open_store(url, secret=SECRET, client=None):
 
 def test_of_racing_creates_one_wins_and_all_learn_which(url):
     async def race():
-        await open_store(url).check_create()
+        await open_store(url).check()
         racers = [open_store(url) for _ in range(6)]
         for key in ("commits/1", "commits/2", "commits/3"):
             seen = await asyncio.gather(*(each.create(key, bytes([n])) for n, each in enumerate(racers)))
@@ -35,7 +35,7 @@ def test_a_store_that_ignores_the_condition_is_refused(url):
     client = mock.Mock(wraps=connect(url))
     client.put_async = lambda key, content, mode, use_multipart: connect(url).put_async(key, content)
     with pytest.raises(LowRankError, match="has let two writers create the same object"):
-        asyncio.run(open_store(url, client=client).check_create())
+        asyncio.run(open_store(url, client=client).check())
 
 
 def test_objects_are_encrypted_and_a_cut_swapped_or_foreign_one_is_an_error(url):
@@ -81,10 +81,10 @@ def test_credentials_come_from_a_profile_and_wrong_ones_are_named(s3_server, tmp
     with mock.patch.dict(os.environ, profile, AWS_CONFIG_FILE=str(tmp_path / "config"), NO_PROXY="127.0.0.1"):
         client = connect(f"s3://{stores.BUCKET}/profile")
         assert client.config["endpoint"] == s3_server.environment["AWS_ENDPOINT_URL"]
-        asyncio.run(open_store("the bucket", client=client).check_create())
+        asyncio.run(open_store("the bucket", client=client).check())
     with mock.patch.dict(os.environ, s3_server.environment, AWS_SECRET_ACCESS_KEY="a wrong key"):
         with pytest.raises(LowRankError, match=r"cannot be used .*403.*credentials") as refusal:
-            asyncio.run(open_store(f"s3://{stores.BUCKET}/wrong").check_create())
+            asyncio.run(open_store(f"s3://{stores.BUCKET}/wrong").check())
         assert "a wrong key" not in str(refusal.value)
 
 

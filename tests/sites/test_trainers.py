@@ -10,13 +10,21 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from transformers import TrainerCallback, get_linear_schedule_with_warmup
 
 import fsdp_lowrank
 from benchmarks.harness.sites import Sites
 from lowrank_core import LowRankError
 from lowrank_core.metrics import read_metrics
+from lowrank_core.site_loaders import reorder
 from lowrank_tools.cli import main
 from lowrank_tools.training.probe import batch
 from tests.huggingface import fresh, llama, make_trainer, route
@@ -86,7 +94,9 @@ def with_trainer(folder, settings, name, data, options=None):
         trainer = make_trainer(model, output, data, learning_rate=RATE, **options)
         trainer.add_callback(record)
         record.wait_for_its_turn()
-        trainer.train()
+        mean_loss = trainer.train().metrics["train_loss"]
+        losses = [row["loss"] for row in trainer.state.log_history if "loss" in row] or [mean_loss]
+        assert min(losses) <= mean_loss <= max(losses) == pytest.approx(losses[0], rel=0.1), "Steps left out have none."
         trainer.save_model(output / "final")
     return record.batches, record.rates
 
@@ -228,3 +238,22 @@ def test_lowrank_train_reads_other_data_at_each_site_and_its_export_loads_in_tra
     models = [AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (saved, exported)]
     torch.testing.assert_close(*models, atol=0, rtol=0)
     assert (exported / "model.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["sequential", "subset", "weighted", "distributed"])
+def test_a_reordered_loader_draws_the_samples_that_its_sampler_allows(kind):
+    def epoch(seed):
+        torch.manual_seed(0)
+        samplers = {
+            "sequential": SequentialSampler(range(40)),
+            "subset": SubsetRandomSampler(range(20)),
+            "weighted": WeightedRandomSampler([1] * 20 + [0] * 20, 20, replacement=False),
+            "distributed": DistributedSampler(range(40), num_replicas=1, rank=0),
+        }
+        loader = DataLoader(range(40), 4, sampler=samplers[kind])
+        for _ in range(2):
+            reorder(loader, seed, 0, is_for_training=True)
+        return torch.cat(list(loader)).tolist()
+
+    assert epoch(1) == epoch(1) != epoch(2)
+    assert sorted(epoch(1)) == list(range(40 if kind in ("sequential", "distributed") else 20))
