@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
 from lowrank_tools.commands import plan
+from lowrank_tools.planner.bill import HOURS_A_MONTH
 
 # arXiv 2602.08007, Table 3: rank, embedding rank, and GB a step of AdamW, of TSR-Adam, and at its peak.
 PAPER = {
@@ -65,11 +66,35 @@ def on_many_nodes(large: Path) -> str:
     return markdown(rows)
 
 
+def store_bills(large: Path) -> str:
+    rows = []
+    for label, model, sites, devices, link in (("7B", "7b", 4, 8, 1), ("70B", large, 16, 32, 10)):
+        for bits in (0.06, 0.22):
+            cluster = f"--nodes {sites} --devices-per-node {devices} --link {link}Gbps --round-trip 100ms"
+            settings = f"--set store=s3://bucket/run --set bits={bits} --set local_steps=10 --set rule=adam"
+            result = predict(model, f"{cluster} --device-price 2 {settings}")
+            store, ours = result["store"], result["lowrank"]
+            month, rest = HOURS_A_MONTH / store["hours"], store["requests_cost"] + store["storage_cost"]
+            row = {"Run": f"{label} on {sites} sites of {devices}, {link} Gbit/s", "Bits": str(bits)}
+            row |= {
+                "A step": units.duration(ours["step_seconds"]),
+                "A site's GB an hour": f"{store['downloaded'] / 1e9:,.0f}",
+            }
+            costs = {
+                "Devices": ours["compute_cost"],
+                "Store, free egress": rest,
+                "At $0.09 a GB": rest + store["egress_cost"],
+            }
+            rows.append(row | {name: f"${round(cost * month, -2):,.0f}" for name, cost in costs.items()})
+    return markdown(rows)
+
+
 def main() -> None:
     publish("paper", beside_the_paper())
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         publish("projections", on_many_nodes(Path(folder)))
+        publish("sites: bills", store_bills(Path(folder)))
 
 
 if __name__ == "__main__":

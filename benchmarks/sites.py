@@ -141,7 +141,7 @@ def faults(job: Job, count: int) -> None:
         def start(node: int, has_its_disk: bool) -> None:
             if not has_its_disk and (saved := job.folder / f"site {node}").exists():
                 saved.rename(tempfile.mktemp(dir=job.folder))
-            sites.launch(node).start(train, job, sites.settings(node))
+            sites.launch(node).start(train, replace(job, first_weights=chance.randrange(10**6)), sites.settings(node))
 
         for node in everyone:
             start(node, False)
@@ -150,10 +150,7 @@ def faults(job: Job, count: int) -> None:
             began, node = time.monotonic(), chance.choice(everyone)
             seconds = chance.uniform(SHORTEST, LONGEST) if fault in FAULTS else LONG_OUTAGE
             _strike(sites, start, fault, node, seconds)
-            ended = time.monotonic()
-            time.sleep(1)
-            journal.wait_for(everyone, 3, 600)
-            returns[fault].append(time.monotonic() - ended)
+            returns[fault].append(journal.wait_for(everyone, 3, 600))
             if fault in FAULTS[:5]:
                 times = [[row["time"] for row in journal.rows("step", each)] for each in everyone if each != node]
                 pauses[fault].append(max(b - a for its in times for a, b in pairwise(its) if b > began))

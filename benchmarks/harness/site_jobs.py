@@ -35,6 +35,8 @@ class Job:
     together: int = 1
     """The sites that begin at the same moment."""
     seed: int = 0
+    first_weights: int | None = None
+    """Their seed, if that is not the run's."""
     width: int = 64
     resumes: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +54,7 @@ def train(job: Job, site: dict[str, Any]) -> float:
     """Return the validation loss. With no `site`, each rank is a node, and reads what the site of its number would."""
     name = site.get("site", f"site {world_rank()}")
     corpus, saved = job.workload.corpus(job.data, zlib.crc32(f"{name} {job.seed}".encode())), job.folder / name
-    trainee = prepare(job.workload.model(job.seed), Setup("ddp", SETTINGS | job.settings | site))
+    trainee = prepare(job.workload.model(job.first_weights or job.seed), Setup("ddp", SETTINGS | job.settings | site))
     optimizer = trainee.optimizer
     if job.resumes and saved.exists():
         trainee.load(saved)

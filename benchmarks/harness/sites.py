@@ -19,6 +19,7 @@ from .network import Network
 from .stores import BUCKET, Delayed, S3Server
 
 SECRET = "not the secret of any real run"
+STEPS_IN_A_ROW = 12
 Row = dict[str, Any]
 
 
@@ -129,10 +130,16 @@ class Journal:
             checksums.setdefault(row["sync"], set()).add(row["checksum"])
         return sum(len(found) > 1 for found in checksums.values())
 
-    def wait_for(self, nodes: list[int], sites: int, seconds: float = 90) -> None:
-        """Return once each of these has, from now on, taken a step after a sync of this many sites."""
+    def wait_for(self, nodes: list[int], sites: int, seconds: float = 90) -> float:
+        """Wait until each of these has, from now on, taken several steps in a row after syncs of this many sites.
+
+        Return the seconds until the last of those rows began. One step would not do, since syncs land late.
+        """
         began = time.monotonic()
-        while not all(any(r["time"] > began and r["sites"] == sites for r in self.rows("step", n)) for n in nodes):
-            if time.monotonic() - began > seconds:
-                raise TimeoutError(f"The sites {nodes} had no sync of {sites} in {seconds:g} s")
+        while time.monotonic() - began < seconds:
+            latest = [self.rows("step", node)[-STEPS_IN_A_ROW:] for node in nodes]
+            good = [[row for row in rows if row["time"] > began and row["sites"] == sites] for rows in latest]
+            if all(len(rows) == STEPS_IN_A_ROW for rows in good):
+                return max(rows[0]["time"] for rows in good) - began
             time.sleep(0.3)
+        raise TimeoutError(f"The sites {nodes} had no sync of {sites} in {seconds:g} s")

@@ -157,6 +157,7 @@ def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
     plan(*flags, "--set", "store=s3://bucket/run", "--write-config", tmp_path / "ds.json")
     written = [json.loads(path.read_text())["optimizer"]["params"] for path in sorted(tmp_path.glob("ds-site-*.json"))]
     assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
+    assert {params["founder"] for params in written} == {"site-1"}
 
 
 def test_fp64_has_its_own_rate(plan):
@@ -242,3 +243,15 @@ def test_local_steps_wait_only_for_a_link_that_cannot_carry_a_sync_a_step(plan):
     assert fast["waiting_seconds"] == 0 and fast["bytes_a_step"] == pytest.approx(6.74e9 * 2 / 250, rel=0.02)
     assert slow["step_seconds"] == pytest.approx(slow["bytes_a_step"] / 1.17e7, rel=1e-3)
     assert slow["step_seconds"] == pytest.approx(8 * slow["bytes_with_headers"] / 100e6)
+
+
+def test_a_stores_bill_follows_the_downloads_which_a_second_hop_keeps_from_growing(plan):
+    def store(sites, *flags):
+        settings = ["--set", "store=s3://bucket/run", "--set", "bits=0.06"]
+        return plan("7b", "--nodes", sites, "--link", "10Gbps", *settings, *flags)["store"]
+
+    four, sixteen, offer = store(4), store(16), 6.738e9 * 0.06 / 8
+    assert four["egress_cost"] == pytest.approx(10_000 * 4 * 3 * offer / 1e9 * 0.09, rel=0.05)
+    assert sixteen["egress_cost"] / 16 == pytest.approx(four["egress_cost"] / 4 * (2 * 15 / 16) / 3, rel=0.01)
+    free = store(4, "--traffic-price", 0, "--read-price", 0, "--write-price", 0)
+    assert free["egress_cost"] == free["requests_cost"] == 0 < free["storage_cost"] < four["requests_cost"]
