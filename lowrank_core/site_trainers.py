@@ -15,6 +15,7 @@ from . import watch
 from .errors import LowRankError
 from .patches import LIBRARY_PATCHES
 from .site_loaders import Dealer, reorder
+from .stats import innermost
 from .trainers import Stock, patch
 
 TITANS_SAMPLE = 32
@@ -71,7 +72,8 @@ def step_scheduler(scheduler: Any, steps: int) -> None:
 
 
 def _optimizer() -> Any:
-    return next((each for each in watch.ATTACHED if each.settings.store), None)
+    """Return the program's newest optimizer of a site."""
+    return next((each for each in reversed(list(watch.ATTACHED)) if each.settings.store), None)
 
 
 def _joined_site() -> Any:
@@ -84,22 +86,37 @@ def _script(optimizer: Any) -> _Script:
 
 
 def _at_trainers_event(stock: Stock, handler: Any, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
-    optimizer = _optimizer()
-    if optimizer is not None and event == "on_train_begin":
+    optimizer = innermost(handler.optimizer)
+    if getattr(optimizer, "site", None) is None:
+        return stock(handler, event, args, state, control, **more)
+    if event == "on_train_begin":
         _begin_trainer(optimizer, args, state)
-    if optimizer is not None and event == "on_epoch_begin":
+        _move_trainer(handler, state, min(optimizer.site.steps, state.max_steps - 1))
+    elif event == "on_epoch_begin":
         handler.model.train()  # That tells its training data from its validation data.
-    if optimizer is not None and event in ("on_train_begin", "on_step_end"):
-        before = state.global_step
-        state.global_step = max(before, min(optimizer.site.steps, state.max_steps - (event == "on_train_begin")))
-        step_scheduler(handler.lr_scheduler, state.global_step - before)
-        for action, kind in (("log", "logging"), ("evaluate", "eval"), ("save", "save")):
-            every = getattr(args, f"{kind}_strategy") == "steps" and getattr(state, f"{kind}_steps")
-            if event == "on_step_end" and every and state.global_step // every > (before - 1) // every:
-                setattr(control, f"should_{action}", kind != "eval" or args.eval_delay <= state.global_step)
-    if optimizer is not None and event == "on_log":
+    elif event == "on_step_end":
+        before = state.global_step - 1
+        _move_trainer(handler, state, min(optimizer.site.steps, state.max_steps))
+        _make_up_for_events(args, state, control, before)
+    elif event == "on_log":
         _correct_losses(_script(optimizer), (state.global_step, optimizer.site.batches.own_steps), more["logs"], state)
     return stock(handler, event, args, state, control, **more)
+
+
+def _move_trainer(handler: Any, state: Any, step: int) -> None:
+    step_scheduler(handler.lr_scheduler, step - state.global_step)
+    state.global_step = max(state.global_step, step)
+
+
+def _make_up_for_events(args: Any, state: Any, control: Any, before: int) -> None:
+    """Trainer logs, evaluates and saves only at the very steps that are due, and a site may have left those out."""
+
+    def is_due(strategy: str, every: int) -> bool:
+        return strategy == "steps" and every > 0 and state.global_step // every > before // every
+
+    control.should_log |= is_due(args.logging_strategy, state.logging_steps)
+    control.should_evaluate |= is_due(args.eval_strategy, state.eval_steps) and args.eval_delay <= state.global_step
+    control.should_save |= is_due(args.save_strategy, state.save_steps)
 
 
 def _correct_losses(script: _Script, now: tuple[int, int], logs: dict[str, Any], state: Any) -> None:

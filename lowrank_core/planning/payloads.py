@@ -19,6 +19,7 @@ from .syncs import Fragment, Windows, windows_by_bits
 MOST_SITES_IN_ONE_HOP = 4
 """Up to this many sites each download all offers. More average a chunk each, and download the means."""
 SMALLEST_CHUNK, LARGEST_CHUNK, USUAL_CHUNKS = 1 << 18, 1 << 22, 16
+"""These and the number above are part of the store's format."""
 OFFERS_A_SNAPSHOT = 4
 """Between two snapshots of a part, its offers have about this many times a snapshot's bytes."""
 

@@ -49,8 +49,8 @@ class Ranks:
 
     def run(self, job: Coroutine[Any, Any, T], purpose: str) -> Waits[T]:
         """Return the result of this rank's job, once all ranks' have ended."""
-        future = self.start(job)
         self.pace.note(purpose)
+        future = self.start(job)
         while not all(self.gather(future.done())):
             yield
         for key in filter(None, self.gather(isinstance(future.exception(), Missing) and str(future.exception()))):

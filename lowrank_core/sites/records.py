@@ -130,7 +130,7 @@ class Word(Struct):
 
     site: str
     doing: str
-    pin: int | None
+    pin: int | None = None
     """It is catching up from this commit, and needs what follows."""
 
 

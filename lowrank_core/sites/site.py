@@ -33,6 +33,7 @@ class Site:
         self.report = Report()
         self.stream: int | None = None
         self._ticket: Future[None] | None = None
+        self._has_synchronized = False
 
     @property
     def process(self) -> int:
@@ -60,7 +61,7 @@ class Site:
 
         It jumps once. If it followed the run for as long as it waited, it might never get back to its work.
         """
-        follower, has_jumped = self.follower, False
+        follower, has_jumped, self._has_synchronized = self.follower, False, False
         self.steps += self.steps < last_step
         self._pace.note("the other sites' offers")
         delay, ahead, is_far_slower = self._ranks.gather(self._timing())[0]
@@ -99,7 +100,8 @@ class Site:
             if follower.known.averages == slot.number:
                 self._ask(wish)
             yield from self._land_arrivals(lambda commit: bool(offers) or not follower.is_whole)
-        self.steps = max(self.steps, follower.landed.step)
+        self.steps, self._has_synchronized = max(self.steps, follower.landed.step), True
+        yield from self._ranks.run_on_first(self._send_word, "")
         return follower.landed.slot == slot and self.process in dict(follower.landed.weights)
 
     def _timing(self) -> tuple[int, int, bool]:
@@ -168,10 +170,17 @@ class Site:
         self._ranks.start(send(OwnOffer(manifest, dict(chunks))))
 
     async def _send_words(self) -> None:
-        pace = self._pace
         while True:
-            is_idle = pace.clock() - pace.since > WORD_SECONDS + 4 * self.report.step
-            doing = f"waiting for {pace.waiting_for}" if pace.waiting_for else "idle" if is_idle else "training"
-            word = Word(self.name, doing, self.follower.pin if pace.waiting_for else None)
-            await self._ranks.store.write(word_key(self.name), msgspec.json.encode(word))
+            await self._send_word()
             await asyncio.sleep(WORD_SECONDS)
+
+    async def _send_word(self) -> None:
+        waiting_for = self._pace.waiting_for
+        if waiting_for:
+            word = Word(self.name, f"waiting for {waiting_for}", self.follower.pin)
+        elif self._has_synchronized:
+            word = Word(self.name, f"synchronized at step {self.steps:,}")
+        else:
+            is_idle = self._pace.clock() - self._pace.since > WORD_SECONDS + 4 * self.report.step
+            word = Word(self.name, "idle" if is_idle else "training")
+        await self._ranks.store.write(word_key(self.name), msgspec.json.encode(word))

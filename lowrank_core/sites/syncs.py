@@ -128,6 +128,8 @@ class SiteSyncs(Syncs):
         start = yield from joining.find_commit(ranks, place)
         if not place and not has_first_weights:
             self._warn(f"this site's own weights give way to those of the run {run.id}, founded by {run.founder!r}.")
+        if place.get("site") not in (None, self._name):
+            ranks.say(f"The checkpoint is the site {place['site']!r}'s, so this one takes only its shared weights.")
         if place.get("site") != self._name and run.id != own.id:  # A delta that it has loaded is not its own to send.
             self._shared.overwrite_own()
         self._shared.outer, self._place = run.outer, {"run": run.id}

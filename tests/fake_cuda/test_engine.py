@@ -133,11 +133,13 @@ def test_no_fault_one_wait_a_step_and_the_cpus_weights(ranks, world, options):
         torch.testing.assert_close(weights, expected, atol=2e-2 if options[-1] == torch.bfloat16 else 1e-4, rtol=0)
 
 
-def as_a_site(folder):
+def as_a_site(folder, name):
     """A site reads its offers on the training thread, so its waits are not counted."""
+    site = {"store": str(folder), "site": name, "founder": "paris", "site_timeout": 0.2, "wire_bits": 32}
     with (
         mock.patch.dict(os.environ, LOWRANK_SECRET=SECRET),
-        mock.patch.dict(RUNS, site=LOCAL | {"store": str(folder), "site": "paris", "founder": "paris"}),
+        mock.patch.dict(RUNS, site=LOCAL | site),
+        mock.patch.object(torch, "manual_seed", lambda seed, stock=torch.manual_seed: stock(seed + len(name))),
         fake.fake_cuda() as faults,
     ):
         weights, _ = train_on(fake.DEVICE, "site", 2, True, torch.bfloat16)
@@ -145,9 +147,10 @@ def as_a_site(folder):
 
 
 @pytest.mark.slow
-def test_a_site_has_no_fault(ranks, tmp_path):
-    (faults, weights), (more_faults, same_weights) = ranks(2).run(as_a_site, tmp_path)
-    assert faults + more_faults == [] and all(map(torch.equal, weights, same_weights))
+def test_neither_a_founder_nor_a_site_that_loads_its_snapshots_has_a_fault(ranks, tmp_path):
+    for name in ("paris", "lima"):
+        (faults, weights), (more_faults, same_weights) = ranks(2).run(as_a_site, tmp_path, name)
+        assert faults + more_faults == [] and all(map(torch.equal, weights, same_weights))
 
 
 def on_the_first_device(self, *shape):

@@ -11,6 +11,7 @@ import selectors
 import zlib
 from collections import Counter
 from datetime import datetime, timedelta
+from itertools import pairwise
 from types import SimpleNamespace
 
 import msgspec
@@ -302,6 +303,8 @@ class World:
             for process, weight in commit.weights:
                 counts.update(replicas[process].offered[commit.slot])
                 weights |= dict.fromkeys(replicas[process].offered[commit.slot], weight)
+        for before, after in pairwise(self.commits):
+            assert all(after.member(each.site).process >= each.process for each in before.members), "One came back."
         assert max(counts.values(), default=1) == 1, "A delta has counted twice."
         for process in self.processes:
             if process.is_dead:

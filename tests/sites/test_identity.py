@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import shutil
+import subprocess
+import sys
 import tarfile
 import warnings
 from pathlib import Path
@@ -13,8 +15,12 @@ import torch
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
+from lowrank_core.codecs.levels import LEVELS
 from lowrank_core.log import logger
+from lowrank_core.planning.payloads import Payload
+from lowrank_core.planning.syncs import Fragment
 from lowrank_core.sites import follower, site
+from lowrank_core.spans import Span
 from lowrank_tools.cli import main
 from lowrank_tools.stored_run import open_run
 from tests.backends.stored_runs import Deep
@@ -100,7 +106,7 @@ def test_a_fresh_site_goes_on_from_the_store_alone_and_is_told(url, tmp_path, ca
     heading, _, _, paris, lima = capsys.readouterr().out.splitlines()
     assert f"founded by paris, is at step {fresh.optimizer.stats.run_steps}" in heading
     assert fresh.optimizer.stats.run_steps >= 100 and "70.0%" in paris and "30.0%" in lima
-    assert "do not wait for it" in paris and " ms " in lima and "s ago" in lima
+    assert "do not wait for it" in paris and " ms " in lima and "synchronized at step" in lima
 
 
 async def keys(url, folder):
@@ -265,3 +271,48 @@ def test_weights_that_a_script_loads_never_replace_the_shared_ones_behind_the_lo
     job = Job(url := str(tmp_path / "store")).train(8)
     job.model.load_state_dict(Deep(1).state_dict())
     assert identical(job.train(8).synchronize().die().weights(), exported(url, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({"local_steps": 60}, torch.float32),
+        ({"rule": "muon", "offload": True}, torch.bfloat16),
+        ({"local_steps": None, "wire_bits": 32}, torch.float64),
+    ],
+    ids=["empty parts", "offload in bf16", "every step in fp64"],
+)
+def test_a_fresh_site_and_the_export_get_the_same_bits_with_any_settings(tmp_path, settings, dtype):
+    first = Job(url := str(tmp_path / "store"), model=Deep(0).to(dtype), **settings).train(62).synchronize().die()
+    with pytest.warns(UserWarning, match="give way"):
+        fresh = Job(url, "lima", model=Deep(1).to(dtype), **settings).synchronize().die()
+    assert identical(fresh.weights(), first.weights())
+    assert identical(
+        {name: each.to(dtype) for name, each in exported(url, tmp_path / "model").items()}, first.weights()
+    )
+
+
+def test_a_store_of_version_1_opens_whole(tmp_path):
+    """It is never made again. It has five sites' syncs and an average."""
+    with tarfile.open(STORED / "version-1-store.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = safetensors.torch.load_file(tmp_path / "weights.safetensors")
+    url = str(tmp_path / "store")
+    assert identical(exported(url, tmp_path / "model"), expected)
+    with pytest.warns(UserWarning, match="give way"):
+        job = Job(url, "lima", seed=9, founder=None, bits=0.8).synchronize()
+    assert identical(job.weights(), expected) and job.train(5).synchronize().die().optimizer.stats.run_steps >= 17
+
+
+def test_chunks_keep_the_layout_of_version_1():
+    def chunks(numel):
+        return Payload.of_sync([Fragment("weight", Span(0, numel), 2, 1.0, LEVELS)], 0).chunks
+
+    assert [chunks(numel) for numel in (64, 10**6, 10**7, 10**8, 10**9)] == [1, 1, 10, 16, 68]
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_with_requests_under_way_ends_cleanly(tmp_path):
+    program = f"from tests.sites.test_identity import Job; job = Job({str(tmp_path)!r}).train(30)"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr and "Task" not in ended.stderr, ended.stderr

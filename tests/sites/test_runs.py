@@ -61,7 +61,8 @@ def site(folder, settings, backend="ddp", seed=0, steps=40, together=1, seconds=
     weights = whole_weights(optimizer.engine)
     trainee.close()
     messages = " ".join(str(each.message) for each in caught)
-    return {"weights": weights, "losses": losses, "stats": optimizer.stats, "warnings": messages}
+    writes = gather_json(optimizer.site._client.writes)
+    return {"writes": writes, "weights": weights, "losses": losses, "stats": optimizer.stats, "warnings": messages}
 
 
 def assert_one_model(found, folder, store=None):
@@ -84,6 +85,7 @@ def test_sites_of_other_frameworks_and_sizes_hold_the_founders_bits(sites, tmp_p
     other, founder = found = sites.results((0, 1))
     assert_one_model(found, tmp_path, sites.store)
     assert "own weights give way" in other["warnings"] and "give way" not in founder["warnings"]
+    assert all(min(each["writes"]) > max(each["writes"]) / 4 for each in found), "Each rank moves its own share."
     assert other["stats"].sites == 2 and founder["losses"][-1] < founder["losses"][0] - 1
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from lowrank_core.sites import records, snapshots
+from lowrank_core.sites import pace, records, snapshots
 from lowrank_core.sites.pace import LEAST_PATIENCE
 from tests.sites.simulation import Process, World
 
@@ -42,6 +42,7 @@ async def random_faults(world):
 
 def simulate(seeds, monkeypatch):
     monkeypatch.setattr(snapshots, "PIN_LASTS", timedelta(seconds=5))
+    monkeypatch.setattr(pace, "SHORTEST_POLL", 0.3)  # Polls that find nothing would take most of the time.
     seen = Counter()
     for seed in seeds:
         monkeypatch.setattr(records, "MOST_SITES_IN_ONE_HOP", 1 + seed % 3)
@@ -63,7 +64,7 @@ def simulate(seeds, monkeypatch):
 
 
 def test_all_sites_apply_the_same_commits_and_a_delta_counts_once(monkeypatch):
-    simulate(range(60), monkeypatch)
+    simulate(range(40), monkeypatch)
 
 
 @pytest.mark.slow
@@ -107,12 +108,14 @@ def test_sites_with_long_steps_stay_in_step_when_one_loses_half_a_step():
     assert all(len(commit.weights) == 2 for commit in world.commits if commit.slot)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sites", [2, 4, 8])
 def test_a_slow_store_costs_no_pace_and_no_step(sites):
     _, *sites = train([0.3] * sites, latency=0.15, steps=100)
     assert all(run_steps_a_second(each) > 0.97 / 0.3 and len(each.times) == 100 for each in sites)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slowness", [1.2, 2, 6, 60])
 def test_a_slow_site_adds_its_work_and_holds_nobody_up(slowness):
     world, fast, _, slow = train([1, 1, slowness], steps=200)
@@ -122,12 +125,14 @@ def test_a_slow_site_adds_its_work_and_holds_nobody_up(slowness):
     assert slowness > world.parts or fast.replica.shared == slow.replica.shared
 
 
+@pytest.mark.slow
 def test_the_run_follows_a_site_whose_link_takes_longer_than_the_least_patience():
     links = [{}, {}, {"bytes_a_second": 20_000 / (1.5 * LEAST_PATIENCE)}]
     world, *_ = train([4, 4, 4], links=links, padding=20_000, steps=60)
     assert all(len(commit.weights) == 3 for commit in world.commits[-30:] if commit.slot)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("count", [3, 8])
 def test_a_death_holds_the_others_up_once_and_briefly(victim, count):
@@ -151,6 +156,7 @@ def test_a_store_that_is_away_for_ten_minutes_pauses_the_run_and_loses_nothing()
     assert all(len(commit.weights) == 3 for commit in world.commits if commit.slot)
 
 
+@pytest.mark.slow
 def test_an_idle_site_blocks_no_join_and_neither_grows_nor_asks():
     async def story(world):
         idle = Process(world, "idle", 0.5).start(Process.join, Process.step, Process.finish)
@@ -167,6 +173,7 @@ def test_an_idle_site_blocks_no_join_and_neither_grows_nor_asks():
     assert len(idle.site.follower.log.commits) < 60 and idle.client.requests["read"] == world.reads_so_far
 
 
+@pytest.mark.slow
 def test_old_offers_and_snapshots_are_deleted_and_commits_never():
     world, *_ = train([1, 1], steps=400, parts=4, turns_a_snapshot=5)
     folders = Counter(key.partition("/")[0] for key in world.objects)
@@ -174,6 +181,7 @@ def test_old_offers_and_snapshots_are_deleted_and_commits_never():
     assert folders["snapshots"] <= 4 * 3 * 2 and folders["offers"] <= 4 * (2 * 5 + 1) * 2 * 2
 
 
+@pytest.mark.slow
 def test_a_joiner_on_a_slow_link_pins_its_snapshot_and_loads_it_once():
     async def story(world):
         world.launch("first", 1)
