@@ -1,5 +1,6 @@
 """Gives each site other batches than the others, from a data loader that is the same at all of them."""
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -54,9 +55,8 @@ def reorder(loader: DataLoader[Any], seed: int, epoch: int, is_for_training: boo
             setattr(sampler, name, ((getattr(sampler, name) or 0) + seed) % 2**31)
         if hasattr(sampler, "generator"):
             scripts_seed = (sampler.generator or torch).initial_seed()
-            sampler.generator = (sampler.generator or torch.Generator()).manual_seed(
-                (scripts_seed + seed + epoch) % 2**63
-            )
+            sampler.generator = sampler.generator or torch.Generator()
+            sampler.generator.manual_seed((scripts_seed + seed + epoch) % 2**63)
 
 
 class Dealer:
@@ -107,5 +107,5 @@ class Dealer:
         is_sequence = isinstance(batch, list | tuple)
         inputs = main_input(batch if is_sequence else [batch], batch if isinstance(batch, Mapping) else {})
         if inputs is None or not inputs.numel():
-            return 1
+            return secrets.randbits(61) + 1  # It counts as this site's own.
         return int(checksum(torch.atleast_2d(inputs)[0].flatten()[: self._sample_length])) % 2**62 + 1

@@ -1,6 +1,5 @@
 """Counts what a site trains on, and notices if another site reads the same batches in the same order."""
 
-import zlib
 from collections import deque
 from collections.abc import Iterable
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from lowrank_core.comm.replicas import checksum
 from lowrank_core.errors import LowRankError
 
-from .records import Member
+from .records import Member, digest
 
 STEPS, REMEMBERED = 8, 4096
 
@@ -51,8 +50,7 @@ class Batches:
             return
         self._recent.append(of_step)
         if len(self._recent) == STEPS and len(set(self._recent)) > STEPS // 2:  # A constant input tells nothing.
-            text = str(list(self._recent)).encode()
-            newest = zlib.crc32(text) << 31 ^ zlib.adler32(text)
+            newest = int(digest(str(list(self._recent)).encode())[:15], 16)
             self.checksums = (*self.checksums[:1], newest)
             self._own[newest] = None
 

@@ -17,7 +17,7 @@ from .ranks import Ranks
 from .records import Commit, Member, Offer, Report, Slot, Wish, commit_key, read_commit
 from .replica import Replica
 
-TICKET_POLL = 1.0
+TICKET_POLL, STEPS_AT_ONCE = 1.0, 4
 LEAST_TURN, MOST_TURNS = 0.25, 4
 """Contended creates are slow, so members try one after another, with at least these seconds between them."""
 
@@ -40,7 +40,10 @@ class Proposer:
         self.offers: dict[Slot, dict[int, Offer]] = {}
         """Those that have been seen, for the slots that are not decided yet."""
         self._tickets: dict[int, Member] = {}
-        self._tickets_read_at = self._held_up = self._complete_for = 0.0
+        self._tickets_read_at = 0.0
+        self._slots: tuple[Slot, ...] = ()
+        self._held_up = self._complete_for = 0.0
+        """For how long the training thread has waited for those slots, and one of them could have been decided."""
 
     async def take_ticket(self, wish: Wish, report: Report) -> None:
         """A process reads all tickets before its own, so it can never come back after a later one of its name."""
@@ -62,29 +65,28 @@ class Proposer:
         creating = asyncio.create_task(self._create())
         try:
             while True:
-                before, began = self._log().head, self._pace.clock()
+                began = self._pace.clock()
                 await self._look()
                 if creating.done():
                     creating.result()
                     creating = asyncio.create_task(self._create())
                 await self._pace.pause()
                 # A long silence was the store's or this process's own, and does not count against the others.
-                self._count_wait(before, min(self._pace.clock() - began, 1.0 + 4 * self._store.latency))
+                self._count_wait(min(self._pace.clock() - began, 1.0 + 4 * self._store.latency))
         finally:
             creating.cancel()
 
-    def _count_wait(self, before: Commit, seconds: float) -> None:
+    def _count_wait(self, seconds: float) -> None:
         draft = self._draft()
-        slots = decisions.next_slots(draft)
-        has_offered = any(self.process in self.offers.get(slot, ()) for slot in slots)
-        if slots != decisions.next_slots(before) or not has_offered:
-            self._held_up = self._complete_for = 0.0
-            return
-        self._held_up += seconds if self._pace.waiting_for else 0.0
-        self._complete_for += seconds if self._ready_slot(draft) else 0.0
+        if any(self.process in self.offers.get(slot, ()) for slot in self._slots):
+            self._held_up += seconds if self._pace.waiting_for else 0.0
+            self._complete_for += seconds if self._ready_slot(draft) else 0.0
 
     def _draft(self) -> Commit:
+        """Return the next commit, without its sync. If the run has got on since the last call, waits begin anew."""
         head, tickets = self._log().head, list[Member]()
+        if self._slots != decisions.next_slots(head):
+            self._slots, self._held_up, self._complete_for = decisions.next_slots(head), 0.0, 0.0
         while ticket := self._tickets.get(head.tickets + len(tickets) + 1):
             tickets.append(ticket)
         return decisions.admit(head, tickets)
@@ -106,7 +108,7 @@ class Proposer:
         if not self.offers or self._held_up < self._turn(draft):
             return
         wanted = [(average, each) for each in draft.members if each.is_present and each.wish.is_synchronizing]
-        steps = sorted(slot for slot in self.offers if not slot.is_average)[:MOST_TURNS]
+        steps = sorted(slot for slot in self.offers if not slot.is_average)[:STEPS_AT_ONCE]
         wanted += [(slot, each) for slot in steps for each in draft.members if each.is_due(slot)]
         unseen = [(slot, each.process) for slot, each in wanted if each.process not in self.offers.get(slot, ())]
         await asyncio.gather(self._read_tickets(draft), *(self._read_offer(*each) for each in unseen))
@@ -148,7 +150,4 @@ class Proposer:
             elif log.head.tickets >= self.last_ticket or log.is_behind:
                 return
             stored = await self._store.create(commit_key(draft.number), msgspec.json.encode(draft))
-            commit = read_commit(stored)
-            log.add(commit)
-            if commit.slot is not None:
-                self._held_up = self._complete_for = 0.0
+            log.add(read_commit(stored))
