@@ -24,7 +24,6 @@ NEEDS = {
     "tools": (
         "backports",
         "filetype",
-        "fsspec",
         "hjson",
         "matplotlib",
         "pyarrow",

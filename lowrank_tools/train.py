@@ -17,7 +17,8 @@ from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.comm.topology import resolve_node_size
 from lowrank_tools.commands.arguments import add_launch, add_settings, add_text, at_least, positive
 from lowrank_tools.data.corpus import Corpus
-from lowrank_tools.data.tokens import cache_tokens, is_cache, load_tokenizer
+from lowrank_tools.data.tokenizer import load_tokenizer
+from lowrank_tools.data.tokens import cache_tokens, is_cache
 from lowrank_tools.training.backends import BACKENDS, DTYPES, Trainee, prepare
 from lowrank_tools.training.launch import process_group, rank_device, say
 from lowrank_tools.training.loop import Intervals, Loop
@@ -112,7 +113,7 @@ def train(args: argparse.Namespace) -> dict[str, Any] | None:
         f"Training {facts['parameters']:,} parameters with {facts['optimizer']}, {setup.backend}, {world_size()} "
         "workers"
     )
-    row = Loop(trainee, corpus, recipe, every, args.output).run(facts, args.resume_from)
+    row = Loop(trainee, corpus, recipe, every, args.output, model.config).run(facts, args.resume_from)
     if row is None:
         say("Stopped. Run this again to carry on from the last checkpoint.")
     else:
@@ -168,6 +169,11 @@ def _model(args: argparse.Namespace, config: Any, corpus: Corpus, length: int) -
         and args.model.lower() not in models.PRESETS
     ):
         raise LowRankError(f"{args.model} takes at most {most} tokens. Lower --sequence-length.")
+    if args.model.lower() not in models.PRESETS and models.sees_later_tokens(model):
+        raise LowRankError(
+            f"{args.model} sees the tokens that it is to predict, so it would learn only to copy them. Use a causal "
+            'model. For one like BERT, set "is_decoder": true in its config.'
+        )
     if args.activation_checkpointing:
         model.gradient_checkpointing_enable()  # type: ignore[operator]
     return model.train()

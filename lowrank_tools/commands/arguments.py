@@ -74,6 +74,6 @@ def add_text(parser: argparse.ArgumentParser) -> None:
         help="files, folders or globs of text or records; or one folder of tokens",
     )
     add("--valid", type=Path, nargs="+", default=[], help="validation text (default: the last 2%% of the text)")
-    add("--text-field", help="the files hold records, with the text under this key (default: text, where they do)")
+    add("--text-field", help="the files hold records, with the text under this key or column number (default: text)")
     add("--tokenizer", help="a tokenizer.json, a model's folder or a hub name (default: train one)")
     add("--vocabulary", type=at_least(257, LARGEST_VOCABULARY), help="the size of a tokenizer that is trained")

@@ -1,8 +1,8 @@
 """The values under one field of a file's records, a few at a time. `None` stands for a row with no text."""
 
-import csv
 import json
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,11 +11,12 @@ import pyarrow.parquet as pq
 
 from lowrank_core import LowRankError
 
+from .tables import place_of
+
 ROWS_AT_ONCE = 64
 READ_BYTES = 1 << 20
 ROWS_TO_FIND_THE_FIELD = 1000
 """Some writers of JSON leave out a field that is null, so one row without it proves nothing."""
-LONGEST_CELL = 2**31 - 1
 
 
 def is_parquet(path: Path) -> bool:
@@ -29,9 +30,9 @@ def is_parquet(path: Path) -> bool:
 def from_parquet(path: Path, field: str) -> Iterator[Any]:
     with pq.ParquetFile(path, buffer_size=READ_BYTES, pre_buffer=False) as file:
         if file.metadata.num_rows:
-            _require_field(path, field, file.schema_arrow.names)
-            for batch in file.iter_batches(ROWS_AT_ONCE, columns=[field], use_threads=False):
-                yield from batch[field].to_pylist()
+            column = _column(path, field, file.schema_arrow.names)
+            for batch in file.iter_batches(ROWS_AT_ONCE, columns=[column], use_threads=False):
+                yield from batch[column].to_pylist()
 
 
 def from_arrow(path: Path, field: str) -> Iterator[Any]:
@@ -44,33 +45,15 @@ def from_arrow(path: Path, field: str) -> Iterator[Any]:
             file.seek(0)
             batches = pa.ipc.open_stream(file)
         for batch in batches:
-            _require_field(path, field, batch.schema.names)
-            yield from (value.as_py() for value in batch[field])
-
-
-def from_csv(file: TextIO, path: Path, field: str) -> Iterator[Any]:
-    """The delimiter is the one by which the header has the field."""
-    csv.field_size_limit(LONGEST_CELL)
-    if not (header := file.readline()).strip():
-        return
-    headers = {delimiter: next(csv.reader([header], delimiter=delimiter)) for delimiter in ",\t;"}
-    delimiter = max(headers, key=lambda each: (field in headers[each], len(headers[each])))
-    names = headers[delimiter]
-    _require_field(path, field, names)
-    for number, row in enumerate(csv.reader(file, delimiter=delimiter, strict=True), 2):
-        if not any(map(str.strip, row)):
-            yield None
-        elif len(row) == len(names):
-            yield row[names.index(field)] or None
-        else:
-            raise LowRankError(
-                f"{path}, row {number}, has {len(row)} cells, and the header {len(names)}. Put text in quotes."
-            )
+            yield from (value.as_py() for value in batch[_column(path, field, batch.schema.names)])
 
 
 def from_json_lines(file: TextIO, path: Path, field: str) -> Iterator[Any]:
     keys: dict[str, None] = {}
-    for number, line in enumerate(file, 1):
+    start = file.readline(READ_BYTES)
+    is_a_list = start.lstrip("\ufeff \t").startswith("[")  # Its one line may be larger than memory.
+    first = start if is_a_list or start.endswith("\n") else start + file.readline()
+    for number, line in enumerate(chain([first], file), 1):
         if not line.strip():
             continue
         try:
@@ -89,6 +72,13 @@ def from_json_lines(file: TextIO, path: Path, field: str) -> Iterator[Any]:
         yield (record or {}).get(field)
     if keys:
         _require_field(path, field, list(keys))
+
+
+def _column(path: Path, field: str, names: Sequence[str]) -> str:
+    place = place_of(field, names)
+    if place is None:
+        _require_field(path, field, names)
+    return names[place or 0]
 
 
 def _require_field(path: Path, field: str, fields: Sequence[str]) -> None:

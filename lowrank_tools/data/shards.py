@@ -13,9 +13,10 @@ from .text import is_named_as_records
 
 TRAINING, VALIDATION = [{"train"}], [{"valid", "validation", "val", "dev"}, {"test"}]
 """Words in the path of a split's shards. The first that a folder has is taken."""
+NAMED = 5
 _SPLIT_WORDS = set().union(*TRAINING, *VALIDATION)
 _ABOUT_THE_DATA = re.compile(
-    r"[._].*|(readme|licen[cs]e|citation)(\..*)?|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow",
+    r"_[^.]*|_(started|committed)_.*|(readme|licen[cs]e|citation)(\..*)?|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
 
@@ -39,21 +40,31 @@ def _in_folder(folder: Path, splits: Sequence[set[str]]) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         if "tokens.json" not in names:
-            files += [Path(parent, name) for name in names if not _ABOUT_THE_DATA.fullmatch(name)]
-    chosen = files
-    has_records = any(map(is_named_as_records, files))
+            files += [Path(parent, name) for name in names if not name.startswith(".")]
+    chosen = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
+    has_records = any(map(is_named_as_records, chosen))
     if has_records:  # Then scripts and pictures are about the data too.
-        chosen = [file for file in files if is_named_as_records(file) or ".txt" in file.suffixes]
-    by_split = ([file for file in chosen if words & _words(file.relative_to(folder))] for words in splits)
-    has_splits = has_records or all(_words(file.relative_to(folder)) & _SPLIT_WORDS for file in chosen)
-    chosen = next(filter(None, by_split), chosen) if has_splits else chosen
+        chosen = [file for file in chosen if is_named_as_records(file) or ".txt" in file.suffixes]
+    words = {file: _words(file.relative_to(folder)) & _SPLIT_WORDS for file in chosen}
+    if not has_records and not all(words.values()):  # A book may have "train" or "test" in its title.
+        words = {file: _names(file.relative_to(folder)) & _SPLIT_WORDS for file in chosen}
+    by_split = [[file for file in chosen if split & words[file]] for split in splits]
+    of_no_split = [file for file in chosen if not words[file]]
+    if splits is TRAINING and not has_records:
+        by_split = [by_split[0] + of_no_split]
+    chosen = next(filter(None, [*by_split, of_no_split]), chosen)
     if left_out := sorted(set(files) - set(chosen)):
+        some = ", ".join(str(file.relative_to(folder)) for file in left_out[:NAMED]) + ", ..." * bool(left_out[NAMED:])
         print(
-            f"Reading {len(chosen):,} of the {len(files):,} files in {folder}. Others, such as {left_out[0].name}, "
-            "belong to another split or are no shards. A glob reads all that it matches.",
+            f"Reading {len(chosen):,} of the {len(files):,} files in {folder}. The others belong to another split, or "
+            f"are about the data: {some}. A glob reads all that it matches.",
             file=sys.stderr,
         )
     return sorted(chosen, key=_in_order)
+
+
+def _names(path: Path) -> set[str]:
+    return {part.lower().partition(".")[0] for part in path.parts}
 
 
 def _words(path: Path) -> set[str]:

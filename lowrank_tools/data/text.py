@@ -1,6 +1,7 @@
 """Reads a file as it was published, a piece at a time, so it may be larger than memory."""
 
-import csv
+import bz2
+import gzip
 import io
 import json
 import lzma
@@ -8,23 +9,23 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import filetype
-import fsspec
 import pyarrow as pa
 
 from lowrank_core import LowRankError
 
-from . import records
+from . import records, tables
 
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
+    from compression import zstd
 else:
-    from backports.zstd import ZstdError
+    from backports import zstd
 
 PIECE_CHARACTERS = 1 << 16
 END = None
@@ -32,7 +33,10 @@ END = None
 DEFAULT_FIELD = "text"
 NULL_ROWS, EMPTY_FILES = "null_rows", "empty_files"
 
-_COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd"}
+_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
+"""zstd --long=31 packs several large corpora."""
+_OPENERS: dict[str | None, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_OPENERS["zst"] = partial(zstd.open, options=_LONG_WINDOWS)
 _CONTAINERS = ("zip", "tar", "7z", "rar", "lz4", "pdf", "docx", "xlsx", "epub", "sqlite")
 _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON lines"),
@@ -99,7 +103,7 @@ def _values(path: Path, kind: str, field: str) -> Iterator[Any]:
         yield from (records.from_parquet if kind == "Parquet" else records.from_arrow)(path, field)
         return
     with _open(path) as file:
-        yield from (records.from_csv if kind == "CSV" else records.from_json_lines)(file, path, field)
+        yield from (tables.from_csv if kind == "CSV" else records.from_json_lines)(file, path, field)
 
 
 def _pieces(file: TextIO) -> Iterator[str | None]:
@@ -120,8 +124,7 @@ def _named_format(path: Path) -> str | None:
 
 @contextmanager
 def _open(path: Path) -> Iterator[io.TextIOWrapper]:
-    compression = _COMPRESSIONS.get(filetype.guess_extension(path))
-    with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path.absolute()), compression=compression) as stream:
+    with _OPENERS.get(filetype.guess_extension(path), open)(path, "rb") as stream:
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
         if (container := filetype.guess_extension(head)) in _CONTAINERS:
@@ -138,5 +141,5 @@ def _naming_faults(path: Path) -> Iterator[None]:
             f"{path} is binary, or text that is not UTF-8 (byte {error.object[error.start]:#x}). Save it as UTF-8, "
             "for example with iconv -f cp1252 -t utf-8."
         ) from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError, pa.ArrowException, csv.Error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
         raise LowRankError(f"{path} cannot be read to its end ({error}). Check it, or copy it again.") from None

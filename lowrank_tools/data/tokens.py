@@ -11,56 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lowrank_core import LowRankError
-from lowrank_core.spans import ceil_div
 
 from .corpus import FORMAT_VERSION, token_dtype
 from .shards import TRAINING, VALIDATION, find_shards
-from .text import DEFAULT_FIELD, EMPTY_FILES, END, NULL_ROWS, PIECE_CHARACTERS, format_of, read_pieces
+from .text import DEFAULT_FIELD, EMPTY_FILES, END, NULL_ROWS, format_of, read_pieces
+from .tokenizer import digest_of, load_tokenizer, train_tokenizer, with_end_token
 
-END_TOKEN = "<|endoftext|>"
-TOKENIZER_CHARACTERS = 64_000_000
-"""A tokenizer is trained on at most this much text, shared equally among the files."""
 CHARACTERS_AT_ONCE, PIECES_AT_ONCE = 1 << 20, 2048
-
-
-def _train_tokenizer(files: Sequence[Path], field: str | None, vocabulary: int) -> Any:
-    from transformers import PreTrainedTokenizerFast
-
-    def sample() -> Iterator[str]:
-        sampled = files[:: ceil_div(len(files), TOKENIZER_CHARACTERS // PIECE_CHARACTERS)]
-        for path in sampled:
-            left = TOKENIZER_CHARACTERS // len(sampled)
-            for piece in filter(None, read_pieces(path, field)):
-                yield piece
-                if (left := left - len(piece)) <= 0:
-                    break
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary, special_tokens=[END_TOKEN], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(sample(), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_TOKEN)
-
-
-def load_tokenizer(source: str) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        if Path(source).is_file():
-            return PreTrainedTokenizerFast(tokenizer_file=source)
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:
-        raise LowRankError(
-            f"The tokenizer {source!r} cannot be loaded. Give a tokenizer.json, a model's folder or a hub name. "
-            f"({error})"
-        ) from None
 
 
 def _batches(pieces: Iterable[str | None]) -> Iterator[list[str | None]]:
@@ -77,7 +36,7 @@ def _batches(pieces: Iterable[str | None]) -> Iterator[list[str | None]]:
 
 
 def _write_tokens(pieces: Iterable[str | None], tokenizer: Any, target: Path) -> None:
-    end, dtype = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], token_dtype(len(tokenizer))
+    end, dtype = [tokenizer.eos_token_id], token_dtype(len(tokenizer))
     with target.open("wb") as out:
         for batch in _batches(pieces):
             encoded = tokenizer([piece or "" for piece in batch], add_special_tokens=False, verbose=False)["input_ids"]
@@ -105,8 +64,10 @@ def cache_tokens(
             )
         return train[0]
     splits = {"train": find_shards(train, TRAINING), "valid": find_shards(valid, VALIDATION)}
+    _require_apart(splits["train"], splits["valid"])
+    given = with_end_token(load_tokenizer(tokenizer)) if tokenizer else None
     stamps = [[_stamp_of_text(path, field) for path in files] for files in splits.values()]
-    recipe = [*stamps, _stamp(Path(tokenizer)) if tokenizer else vocabulary, field or DEFAULT_FIELD]
+    recipe = [*stamps, vocabulary if given is None else digest_of(given), field or DEFAULT_FIELD]
     folder = root / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]
     if is_cache(folder):
         return folder
@@ -115,7 +76,7 @@ def cache_tokens(
     partial = root / f"partial-{os.urandom(4).hex()}"
     partial.mkdir(parents=True)
     try:
-        model = load_tokenizer(tokenizer) if tokenizer else _train_tokenizer(splits["train"], field, vocabulary)
+        model = train_tokenizer(splits["train"], field, vocabulary) if given is None else given
         model.save_pretrained(partial)
         skipped = Counter({NULL_ROWS: 0, EMPTY_FILES: 0})
         for split, files in splits.items():
@@ -135,6 +96,15 @@ def cache_tokens(
     return folder
 
 
+def _require_apart(train: Sequence[Path], valid: Sequence[Path]) -> None:
+    trained_on = {path.resolve() for path in train}
+    for path in (path for path in valid if path.resolve() in trained_on):
+        raise LowRankError(
+            f"{path} would be both training and validation text. If the corpus has no validation split, leave out "
+            "--valid: the end of the text is then held out."
+        )
+
+
 def _require_text(files: Sequence[Path], field: str | None) -> None:
     """It begins every file, so that a bad one is named before hours are spent on the others."""
     if not sum(next(read_pieces(path, field), None) is not None for path in files):
@@ -142,12 +112,9 @@ def _require_text(files: Sequence[Path], field: str | None) -> None:
         raise LowRankError(f"The text file {files[0]} is empty{others}. Name a file that holds text.")
 
 
-def _stamp(path: Path) -> list[Any]:
-    return [str(path.resolve()), *([path.stat().st_size, path.stat().st_mtime_ns] if path.exists() else [])]
-
-
 def _stamp_of_text(path: Path, field: str | None) -> list[Any]:
-    """Release 0.1 took records for plain text unless one of two suffixes said JSON. Those caches do not count."""
+    """A file that is now read otherwise than an earlier release did has its kind in its stamp, and so a new cache."""
+    stamp = [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns]
     was_json = {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]}
     kind = format_of(path, field)
-    return _stamp(path) if kind == ("JSON lines" if was_json else "text") else [*_stamp(path), kind]
+    return stamp if kind == ("JSON lines" if was_json else "text") else [*stamp, "table" if kind == "CSV" else kind]

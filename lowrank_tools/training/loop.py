@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ from lowrank_tools.data.corpus import Corpus
 
 from .backends import DTYPES, Trainee
 from .launch import rank_device, say
-from .models import lr_factor, next_token_loss
+from .models import lr_factor, next_token_loss, training_loss
 from .recipe import Recipe
 from .saves import Saves
 
@@ -53,11 +54,14 @@ def _mean_over_ranks(*values: float) -> list[float]:
 
 
 class Loop:
-    def __init__(self, trainee: Trainee, corpus: Corpus, recipe: Recipe, intervals: Intervals, output: Path) -> None:
+    def __init__(
+        self, trainee: Trainee, corpus: Corpus, recipe: Recipe, intervals: Intervals, output: Path, config: Any
+    ) -> None:
         self._trainee, self._corpus, self._recipe, self._intervals = trainee, corpus, recipe, intervals
         self._saves, self._metrics = Saves(output / "checkpoints", trainee), output / metrics.FILE_NAME
         self._rates = [group["lr"] for group in trainee.optimizer.param_groups]
         self._data = {"text": corpus.fingerprint, "seed": recipe.seed, "sequence length": recipe.sequence_length}
+        self._config = config
         self._signalled = False
         self.step, self._position, self._seconds = 0, 0, 0.0
         self._waiting_seconds = 0.0
@@ -170,7 +174,8 @@ class Loop:
         for part in parts:
             windows = self._corpus.train.take(part).to(total.device)
             weight = len(part) * world_size() / recipe.batch_size
-            total += trainee.backward(lambda m, x=windows, w=weight: next_token_loss(m, x) * w, part is parts[-1])  # type: ignore[misc]
+            loss = partial(training_loss, windows=windows, config=self._config)
+            total += trainee.backward(lambda model, loss=loss, w=weight: loss(model) * w, part is parts[-1])  # type: ignore[misc]
         trainee.step()
         if not recipe.setup.dense:
             self._waiting_seconds += trainee.optimizer.stats.last_step.waiting_seconds

@@ -126,6 +126,27 @@ def next_token_loss(model: Any, windows: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
+def training_loss(model: Any, windows: torch.Tensor, config: Any) -> torch.Tensor:
+    """Return the loss of the next tokens, plus whatever a mixture's own loss adds for its routers."""
+    inputs = windows[:, :-1]
+    if not getattr(config, "output_router_logits", False) or inputs.shape[1] < 2:
+        return next_token_loss(model, windows)
+    output = model(input_ids=inputs, labels=inputs)
+    by_token = F.cross_entropy(output.logits.flatten(0, 1).float(), windows[:, 1:].flatten(), reduction="none")
+    return by_token.mean() + (output.loss - by_token.view_as(inputs)[:, :-1].mean())  # Its own lacks the last token.
+
+
+def sees_later_tokens(model: Any) -> bool:
+    """Return whether the prediction at the first place has a gradient with respect to the tokens after it."""
+    embedded: list[torch.Tensor] = []
+    layer = model.get_input_embeddings()
+    with layer.register_forward_hook(lambda layer, args, output: embedded.append(output)), torch.enable_grad():
+        logits = model.eval()(input_ids=torch.arange(3, 7, device=layer.weight.device)[None]).logits
+        (gradient,) = torch.autograd.grad(logits[0, 0].square().sum(), embedded[0])
+    first, *later = gradient.reshape(4, -1).norm(dim=1).tolist()
+    return max(later) > 1e-5 * first
+
+
 def parameter_groups(model: nn.Module, lr: float, embedding_lr_factor: float) -> list[dict[str, Any]]:
     """Hidden matrices; embeddings and head, at a multiple of the rate; norms, at that rate and with no decay."""
     groups: dict[str, dict[str, Any]] = {
