@@ -125,6 +125,7 @@ def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_pat
     assert losses == pytest.approx(straight, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_nodes_resume_from_their_own_disks_and_a_new_one_from_a_copy(ranks, tmp_path):
     straight = mean_losses(ranks(1).run(leg, "ddp", 1, None, range(10), tmp_path / "straight"))
     ranks(2).run(leg, "zero2", 1, None, range(5), tmp_path / "disk{rank}/save")

@@ -50,6 +50,7 @@ def train_and_go_back(backend, dtype, folder):
     return losses, trainee.optimizer.stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "dtype"), [("zero2", "fp16"), ("zero3", "fp32"), ("fsdp2", "bf16"), ("ddp", "fp32")]
 )

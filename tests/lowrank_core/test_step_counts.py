@@ -22,9 +22,8 @@ def test_the_counter_counts_what_a_device_would_do():
     assert counter.counts.memory_bytes == (800 + 40 + 800) + (800 + 800 + 400)
 
 
-@pytest.mark.parametrize(
-    ("backend", "memory_bytes"), [("fsdp2", 100e9), pytest.param("zero", 120e9, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "memory_bytes"), [("fsdp2", 100e9), ("zero", 120e9)])
 def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
     steps = count("7b", backend)
     most = Counts.over(steps, max)

@@ -51,6 +51,7 @@ def check_with_a_fault_on_the_last_rank(module, name, fault, backend):
         return check("--backend", backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "name", "fault", "verdict"),
     [

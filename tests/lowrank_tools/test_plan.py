@@ -105,6 +105,7 @@ def test_patches_a_config_without_touching_it(plan, tmp_path):
     assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("link", "is_local"), [("10Gbps", False), ("1Mbps", True)])
 def test_the_written_config_trains_as_it_is_and_sends_what_was_planned(plan, ranks, text, tmp_path, link, is_local):
     result = plan(*TWO_DEVICES, "--link", link, "--dtype", "fp32", "--write-config", config := tmp_path / "ds.json")

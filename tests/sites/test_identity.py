@@ -212,6 +212,7 @@ def test_a_site_with_other_buffers_gets_those_of_the_last_average_and_is_told(tm
     assert identical(exported(url, tmp_path / "model"), first.weights())
 
 
+@pytest.mark.slow
 def test_a_site_that_reads_anothers_batches_stops(tmp_path):
     Job(url := str(tmp_path)).train(30).synchronize().die()
     with pytest.raises(LowRankError, match=r"reads the same batches as the site 'paris'.*site_seed"):
@@ -235,6 +236,7 @@ def test_a_checkpoint_of_a_site_at_a_lighthouse_founds_a_run_that_its_like_can_j
     )
 
 
+@pytest.mark.slow
 def test_a_store_that_has_lost_or_damaged_objects_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(follower, "LOST_AFTER", 1)
     Job(str(tmp_path / "store")).train(9).synchronize().save(tmp_path / "saved").die()
@@ -249,6 +251,7 @@ def test_a_store_that_has_lost_or_damaged_objects_is_an_error(tmp_path, monkeypa
             Job(str(tmp_path / name), checkpoint=tmp_path / "saved" if name == "rolled back" else None).train(1)
 
 
+@pytest.mark.slow
 def test_under_enable_a_late_site_takes_its_first_gradient_on_the_runs_weights(tmp_path):
     first = Job(url := str(tmp_path)).train(40).synchronize().die()
     tokens = torch.arange(11)
@@ -273,6 +276,7 @@ def test_weights_that_a_script_loads_never_replace_the_shared_ones_behind_the_lo
     assert identical(job.train(8).synchronize().die().weights(), exported(url, tmp_path / "model"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "dtype"),
     [
