@@ -17,6 +17,7 @@ from lowrank_core.codecs.codec import Codec
 from lowrank_core.comm.background import Background
 from lowrank_core.comm.topology import Topology
 from lowrank_core.devices import download, host_buffer
+from lowrank_core.errors import LostPeer
 from lowrank_core.log import phase
 from lowrank_core.spans import Span, ceil_div
 
@@ -73,9 +74,13 @@ class ProcessGroupLink(Link):
         neighbours = self._topology.neighbours
         if neighbours.size > 1 and self.nodes > 1:
             with phase("wait for nodes"), self.waits.running():
-                # The ranks that still wait say so now and then, and their neighbours never take them for lost.
-                while not all(neighbours.gather_numbers(self._has_ended(transfer), "the wait for the other nodes")):
-                    pass
+                try:
+                    # The ranks that still wait say so now and then, and their neighbours never take them for lost.
+                    while not all(neighbours.gather_numbers(self._has_ended(transfer), "the wait for the other nodes")):
+                        pass
+                except LostPeer:
+                    self._has_ended(transfer)  # A neighbour may only have given up on the link a moment sooner.
+                    raise
         self.wait(transfer)
 
     def _has_ended(self, transfer: Transfer) -> bool:
