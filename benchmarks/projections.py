@@ -74,6 +74,7 @@ def store_bills(large: Path) -> str:
             settings = f"--set store=s3://bucket/run --set bits={bits} --set local_steps=10 --set rule=adam"
             result = predict(model, f"{cluster} --device-price 2 {settings}")
             store, ours = result["store"], result["lowrank"]
+            assert ours["fits"]
             month, rest = HOURS_A_MONTH / store["hours"], store["requests_cost"] + store["storage_cost"]
             row = {"Run": f"{label} on {sites} sites of {devices}, {link} Gbit/s", "Bits": str(bits)}
             row |= {

@@ -1,4 +1,4 @@
-"""Sites against nodes and against one alone, their pace, their downloads, and their faults. It takes 50 minutes."""
+"""Sites against nodes and against one alone, their pace, their downloads, and their faults. It takes an hour."""
 
 import argparse
 import random

@@ -72,12 +72,14 @@ class Delayed:
     def __init__(self, client: Any, seconds: float) -> None:
         self._client, self._seconds = client, seconds
         self.list = client.list
-        self.reads = self.writes = 0
+        self.reads = self.writes = self.offered_bytes = 0
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         async def request(*args: Any, **kwargs: Any) -> Any:
             self.reads += name in ("get_async", "head_async")
             self.writes += name == "put_async"
+            if name == "put_async" and "/offers/" in args[0] and not args[0].endswith("manifest"):
+                self.offered_bytes += len(args[1])
             await asyncio.sleep(self._seconds / 2)
             try:
                 return await getattr(self._client, name)(*args, **kwargs)

@@ -47,7 +47,7 @@ class Site:
         yield from self.follower.begin(start)
         if self._ranks.is_first:
             self._ranks.start(self._proposer.run())
-        yield from self._be_admitted(None, "the run's commits since its weights")
+        yield from self._be_admitted(None, "its admission")
         self.follower.has_inherited_delta = False
         # The syncs that were under way at a checkpoint were never decided, and the next step offers them again.
         run_steps = self.follower.landed.step
@@ -63,7 +63,7 @@ class Site:
         """
         follower, has_jumped, self._has_synchronized = self.follower, False, False
         self.steps += self.steps < last_step
-        self._pace.note("the other sites' offers")
+        self._pace.note(purpose := "the other sites' offers")
         delay, ahead, is_far_slower = self._ranks.gather(self._timing())[0]
         follower.log.prefetch = max(follower.log.prefetch, delay + 1)
 
@@ -72,7 +72,7 @@ class Site:
             return not (follower.is_current and follower.is_whole) or commit.step <= steps - delay
 
         while True:
-            yield from self._land_arrivals(is_due)
+            yield from self._land_arrivals(is_due, purpose)
             has_jumped &= follower.is_current
             if follower.is_whole and (follower.is_nearly_level or has_jumped):
                 reached = follower.landed if has_jumped else follower.known
@@ -94,12 +94,12 @@ class Site:
         slot = Slot(True, follower.landed.averages)
         if not follower.landed.is_level:
             self._offer(slot)
-        self._pace.note("the other sites to synchronize")
+        self._pace.note(purpose := "the other sites to synchronize")
         while offers or not follower.is_whole:
             yield
             if follower.known.averages == slot.number:
                 self._ask(wish)
-            yield from self._land_arrivals(lambda commit: bool(offers) or not follower.is_whole)
+            yield from self._land_arrivals(lambda commit: bool(offers) or not follower.is_whole, purpose)
         self.steps, self._has_synchronized = max(self.steps, follower.landed.step), True
         yield from self._ranks.run_on_first(self._send_word, "")
         return follower.landed.slot == slot and self.process in dict(follower.landed.weights)
@@ -117,8 +117,10 @@ class Site:
         ahead = min(math.ceil(slowness) + delay, self._parts)
         return min(delay, self._parts - ahead), ahead, (slowness - ahead) * fastest_step > LEAST_PATIENCE / 2
 
-    def _land_arrivals(self, is_due: Callable[[Commit], bool]) -> Waits[None]:
+    def _land_arrivals(self, is_due: Callable[[Commit], bool], purpose: str) -> Waits[None]:
         yield from self.follower.land_arrivals(is_due)
+        catching_up = f"its link to catch up with the run, from step {self.follower.landed.step:,}"
+        self._pace.waiting_for = purpose if self.follower.is_nearly_level else catching_up
         require_newest(self.name, self.process, self.follower.known.member(self.name))
 
     def _is_known_as(self, commit: Commit, wish: Wish) -> bool:
@@ -146,7 +148,7 @@ class Site:
         self._pace.note(purpose)
         while True:
             self._transfers.process = self.process or self._ranks.gather(self._proposer.process)[0]
-            yield from self._land_arrivals(lambda commit: not is_done())
+            yield from self._land_arrivals(lambda commit: not is_done(), purpose)
             if is_done():
                 self.stream = wanted().stream
                 return

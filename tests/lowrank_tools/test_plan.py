@@ -254,5 +254,6 @@ def test_a_stores_bill_follows_the_downloads_which_a_second_hop_keeps_from_growi
     four, sixteen, offer = store(4), store(16), 6.738e9 * 0.06 / 8
     assert four["egress_cost"] == pytest.approx(10_000 * 4 * 3 * offer / 1e9 * 0.09, rel=0.05)
     assert sixteen["egress_cost"] / 16 == pytest.approx(four["egress_cost"] / 4 * (2 * 15 / 16) / 3, rel=0.01)
+    assert plan("7b", "--link", "10Gbps", "--set", "store=runs")["lowrank"]["host_memory"] < 2 * 6.738e9
     free = store(4, "--traffic-price", 0, "--read-price", 0, "--write-price", 0)
     assert free["egress_cost"] == free["requests_cost"] == 0 < free["storage_cost"] < four["requests_cost"]

@@ -44,7 +44,7 @@ def probe(seed=0):
 def site(folder, settings, backend="ddp", seed=0, steps=40, together=1, seconds=0.05, before_step=None):
     """It trains until the run has had `steps`, or until the file `end` appears. Its payloads have several chunks."""
     journal, losses = Journal(folder / "journal"), []
-    with warnings.catch_warnings(record=True) as caught, mock.patch.object(payloads, "SMALLEST_CHUNK", 300):
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(payloads, "SMALLEST_CHUNK", 60):
         warnings.simplefilter("always")
         trainee = prepare(probe(seed), Setup(backend, SETTINGS | settings))
         optimizer = trainee.optimizer
@@ -61,15 +61,15 @@ def site(folder, settings, backend="ddp", seed=0, steps=40, together=1, seconds=
     weights = whole_weights(optimizer.engine)
     trainee.close()
     messages = " ".join(str(each.message) for each in caught)
-    writes = gather_json(optimizer.site._client.writes)
-    return {"writes": writes, "weights": weights, "losses": losses, "stats": optimizer.stats, "warnings": messages}
+    offered = gather_json(optimizer.site._client.offered_bytes)
+    return {"offered": offered, "weights": weights, "losses": losses, "stats": optimizer.stats, "warnings": messages}
 
 
 def assert_one_model(found, folder, store=None):
     assert all(identical(found[0]["weights"], other["weights"]) for other in found)
     assert Journal(folder / "journal").rows("sync") and Journal(folder / "journal").disagreements() == 0
     if store:
-        with mock.patch.object(payloads, "SMALLEST_CHUNK", 300):
+        with mock.patch.object(payloads, "SMALLEST_CHUNK", 60):
             assert main(["export", store, str(folder / "model")]) == 0
         exported = safetensors.torch.load_file(folder / "model/model.safetensors")
         assert len(exported) > 10 and all(torch.equal(found[0]["weights"][name], exported[name]) for name in exported)
@@ -85,7 +85,8 @@ def test_sites_of_other_frameworks_and_sizes_hold_the_founders_bits(sites, tmp_p
     other, founder = found = sites.results((0, 1))
     assert_one_model(found, tmp_path, sites.store)
     assert "own weights give way" in other["warnings"] and "give way" not in founder["warnings"]
-    assert all(min(each["writes"]) > max(each["writes"]) / 4 for each in found), "Each rank moves its own share."
+    for by_rank in (each["offered"] for each in found):
+        assert min(by_rank) > max(by_rank) / 3, "Each rank moves its own share."
     assert other["stats"].sites == 2 and founder["losses"][-1] < founder["losses"][0] - 1
 
 
@@ -118,7 +119,7 @@ def test_two_sites_in_step_end_with_the_bits_of_two_nodes(sites, tmp_path, ranks
 def spread_a_delta(folder, settings, count):
     """At a rate of zero and with no outer step, so that the shared weights should move by the mean delta."""
     changes = {"lr": 0.0, "outer_lr": 1.0, "outer_momentum": 0.0, "site_timeout": 60, "sync_delay": 4}
-    with mock.patch.object(payloads, "SMALLEST_CHUNK", 300):
+    with mock.patch.object(payloads, "SMALLEST_CHUNK", 60):
         trainee = prepare(probe(), Setup("ddp", SETTINGS | settings | changes))
         optimizer, generator = trainee.optimizer, torch.Generator().manual_seed(trainee.optimizer.site_seed)
         optimizer.synchronize()
