@@ -34,6 +34,7 @@ class Site:
         self.stream: int | None = None
         self._ticket: Future[None] | None = None
         self._has_synchronized = False
+        self._one_word_at_a_time = asyncio.Lock()
 
     @property
     def process(self) -> int:
@@ -177,12 +178,13 @@ class Site:
             await asyncio.sleep(WORD_SECONDS)
 
     async def _send_word(self) -> None:
-        waiting_for = self._pace.waiting_for
-        if waiting_for:
-            word = Word(self.name, f"waiting for {waiting_for}", self.follower.pin)
-        elif self._has_synchronized:
-            word = Word(self.name, f"synchronized at step {self.steps:,}")
-        else:
-            is_idle = self._pace.clock() - self._pace.since > WORD_SECONDS + 4 * self.report.step
-            word = Word(self.name, "idle" if is_idle else "training")
-        await self._ranks.store.write(word_key(self.name), msgspec.json.encode(word))
+        async with self._one_word_at_a_time:
+            await self._ranks.store.write(word_key(self.name), msgspec.json.encode(self._word()))
+
+    def _word(self) -> Word:
+        if self._has_synchronized:
+            return Word(self.name, f"synchronized at step {self.steps:,}")
+        if waiting_for := self._pace.waiting_for:
+            return Word(self.name, f"waiting for {waiting_for}", self.follower.pin)
+        is_idle = self._pace.clock() - self._pace.since > WORD_SECONDS + 4 * self.report.step
+        return Word(self.name, "idle" if is_idle else "training")
