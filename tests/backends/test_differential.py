@@ -270,6 +270,7 @@ def seeded(seeds):
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "seed"), seeded(range(6)))
 def test_with_nothing_compressed_a_script_ends_on_adamws_weights(ranks, tmp_path, kind, seed):
     ranks(RANKS).run(run, kind, f"{kind} {seed}", tmp_path, True)

@@ -51,6 +51,7 @@ def train_and_resume(name, folder):
     return logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROUTES)
 def test_trainer_trains_logs_clips_saves_and_resumes(ranks, tmp_path, name):
     (history, final, clip), (resumed_history, resumed_final, _) = ranks(2).run(train_and_resume, name, tmp_path)[0]

@@ -101,6 +101,7 @@ def replica(backend, node_size, dtype):
     return trainee.optimizer.engine.strategy.replicated_state(), trainee.optimizer.stats
 
 
+@pytest.mark.slow
 @cases("2", "3", "2x2")
 def test_replicas_are_bit_identical_in_bf16(ranks, backend, world, node_size):
     results = ranks(world).run(replica, backend, node_size, "bf16")

@@ -171,6 +171,7 @@ def launches_of_two_models(kinds):
     return [(name, group, size) for name, group, members, size in recorder.events if len(members) > 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kinds",
     [

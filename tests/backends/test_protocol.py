@@ -214,6 +214,7 @@ def play(kind, seed):
 LATER_PLAYS = [(4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "kind", "seed"), [(4, "ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in LATER_PLAYS)]
 )

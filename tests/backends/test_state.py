@@ -53,6 +53,7 @@ def after_a_reset(kind, reset, settings):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 @on("ddp", "hybrid", "zero2", "zero3", quick=("zero2",))
 def test_each_way_of_resetting_the_state_works(ranks, kind):
     for reset in list(RESETS)[: 3 if kind in ("hybrid", "zero3") else None]:

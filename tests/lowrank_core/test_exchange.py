@@ -55,6 +55,7 @@ def with_changing_accumulation(backend, node_size, early):
     return begun, everything(trainee)
 
 
+@pytest.mark.slow
 @cases("2", "3", "2x2", "3x2", backends=("ddp", "fsdp2"))
 def test_cores_leave_during_backward_and_the_result_is_the_same(ranks, backend, world, node_size):
     early, late = (ranks(world).run(with_changing_accumulation, backend, node_size, flag)[0] for flag in (True, False))
