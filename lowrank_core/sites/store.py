@@ -185,7 +185,7 @@ class Store:
             try:
                 result = await asyncio.wait_for(send(), timeout)
                 break
-            except (TimeoutError, exceptions.BaseError, OSError, NotImplementedError) as error:
+            except (asyncio.TimeoutError, exceptions.BaseError, OSError, NotImplementedError) as error:
                 backoff = min(LONGEST_BACKOFF, 0.1 + away / 2)
                 away += min(clock() - began, timeout) + backoff
                 timeout *= 2 if isinstance(error, asyncio.TimeoutError) else 1

@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import msgspec
 
@@ -48,6 +48,6 @@ async def _status(url: str) -> list[str]:
 
 
 def _last_word(word: Word, written: datetime, member: Member | None) -> str:
-    age = max(0.0, (datetime.now(UTC) - written).total_seconds())
+    age = max(0.0, (datetime.now(timezone.utc) - written).total_seconds())
     left_out = "; the others do not wait for it" if member is not None and not member.is_present else ""
     return f"{word.doing}, {age:,.0f} s ago{'; silent since' if age > SILENT_AFTER else ''}{left_out}"
