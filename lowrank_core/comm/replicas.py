@@ -14,13 +14,13 @@ from .peers import Peers
 from .topology import Topology
 
 _RUN = 1 << 18
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGEST_TEMPORARY = 1 << 25
 
 
 def checksum(tensor: Tensor) -> Tensor:
     """Integer arithmetic on the bits, so that every kind of device gets the same sum. It depends on the order."""
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    bits = tensor.detach().reshape(-1).view(INTEGERS[tensor.element_size()])
     odd = torch.arange(1, 2 * min(len(bits), _RUN) + 1, 2, device=tensor.device)
     whole_runs, rest = bits.split([len(bits) - len(bits) % _RUN, len(bits) % _RUN])
     total = (rest * odd[: len(rest)]).sum()
@@ -36,7 +36,7 @@ def fingerprint(tensor: Tensor) -> Tensor:
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
     size = flat.element_size()
     is_aligned = flat.nbytes % 8 == 0 and flat.storage_offset() * size % 8 == 0 and flat.stride() == (1,)
-    words = flat.view(torch.int64 if is_aligned else _INTEGERS[size])
+    words = flat.view(torch.int64 if is_aligned else INTEGERS[size])
     runs = math.gcd(len(words), 64)
     return words.reshape(runs, len(words) // runs).sum(1)
 

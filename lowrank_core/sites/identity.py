@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowrank_core.codecs.levels import LEVELS
 from lowrank_core.comm.agreement import gather_json
+from lowrank_core.comm.replicas import INTEGERS
 from lowrank_core.engine.parts import Parts
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Layout, Shard
@@ -23,7 +24,6 @@ from .records import digest
 from .store import Store
 
 AGREED_SETTINGS = ("rule", "local_steps", "outer_lr", "outer_momentum", "dense")
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK = 1 << 22
 
 StoredFragment = tuple[str, int, int, int, float]
@@ -131,7 +131,7 @@ def checksums(spans: Mapping[Shard, Tensor], layout: Layout, dtype: torch.dtype 
             numbers = block.within(span).of(values).to(layout.device)
             numbers = numbers.to(dtype) if dtype and numbers.is_floating_point() else numbers
             odd = torch.arange(2 * block.start + 1, 2 * block.stop, 2, device=layout.device)
-            total += int((numbers.view(_INTEGERS[numbers.element_size()]) * odd).sum())
+            total += int((numbers.view(INTEGERS[numbers.element_size()]) * odd).sum())
         own.append(total)
     return [sum(by_rank) % 2**63 for by_rank in zip(*gather_json(own))]
 
