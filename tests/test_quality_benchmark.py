@@ -4,19 +4,26 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import fsdp_lowrank
 from benchmarks.harness.ledger import Ledger, digest
 from benchmarks.harness.panel import bf16, local_report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
+from benchmarks.harness.panel.soap import Soap
+from benchmarks.harness.panel.threaded_nodes import ThreadedNodes
 from benchmarks.harness.panel.training import train
 from benchmarks.harness.panel.workload import SEQUENCE_LENGTH, Workload
+from lowrank_core.settings import read_settings
 from lowrank_tools.data.corpus import Corpus
 from lowrank_tools.data.tokens import cache_tokens
+from lowrank_tools.training.probe import Probe, batch
 
 ADAMW = Run(Workload("llama", 64, "prose", 300, 20, 256), "dense", 3e-3, 1e-2, bf16=False)
-FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32}
+FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32, "Dense SOAP": 32}
+ENTRIES = studies.ENTRIES | studies.CEILINGS
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +33,10 @@ def trained(text, tmp_path_factory):
     return lambda run: train(run, CONTESTANTS[run.contestant], whole, compiled=False)
 
 
-@pytest.mark.parametrize("name", studies.ENTRIES)
+@pytest.mark.parametrize("name", ENTRIES)
 @pytest.mark.slow
 def test_every_contestant_learns_within_its_budget(trained, name):
-    result = trained(replace(ADAMW, bits=1.5, **studies.ENTRIES[name].start))
+    result = trained(replace(ADAMW, bits=1.5, **ENTRIES[name].start))
     assert result["loss"] < result["curve"][0] - 0.05
     if name in FIXED_BITS:
         assert FIXED_BITS[name] <= result["bits"] < FIXED_BITS[name] + 0.4
@@ -54,6 +61,59 @@ def test_muon_learns_on_the_other_families(trained, family, contestant):
     assert result["loss"] < result["curve"][0] - 0.3
 
 
+def distance_of_threads_from_ranks(settings, steps=5):
+    model, twin, rank = Probe(), Probe(), dist.get_rank()
+    trained = [param for param in twin.parameters() if param.requires_grad]
+    for block in twin.blocks:  # The panel trains every parameter.
+        frozen = block.frozen.data
+        del block.frozen
+        block.register_buffer("frozen", frozen)
+    optimizer = fsdp_lowrank.wrap(model, **settings)
+    threads = ThreadedNodes(twin, [{"params": trained}], read_settings(settings), nodes=4)
+    for step in range(steps):
+        parts = batch(step, 16).chunk(4)
+        model(parts[rank]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        by_node = [torch.autograd.grad(twin(part), trained) for part in parts]
+        threads.step({param: torch.stack(gradients) for param, gradients in zip(trained, zip(*by_node))})
+    assert threads.engines[rank].stats.bytes_by_kind["refresh"] == optimizer.stats.bytes_by_kind["refresh"]
+    optimizer.detach()
+    return max(float((twin.state_dict()[name] - value).abs().max()) for name, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("rule", ["adam", "muon"])
+@pytest.mark.slow
+def test_four_nodes_on_threads_get_the_very_weights_of_four_ranks(ranks, rule):
+    settings = {"rule": rule, "lr": 0.01, "rank": 5, "wire_bits": 2, "max_grad_norm": 0.3}
+    assert ranks(4).run(distance_of_threads_from_ranks, settings) == [0.0] * 4
+
+
+@pytest.mark.parametrize("name", ["powersgd", "top-k", "1 bit"])
+def test_a_rivals_nodes_keep_residuals_of_their_own_and_lose_no_gradient(name):
+    model = torch.nn.Linear(64, 96, bias=False)
+    groups = [{"params": params} for params in ([model.weight], [], [])]
+    rival = CONTESTANTS[name](model, groups, replace(ADAMW, bits=1.0))
+    gradients = torch.randn(4, 96, 64, generator=torch.Generator().manual_seed(0))
+    rival.steps = 1
+    arrived = rival.compress(model.weight, gradients.clone()).view(96, 64)
+    residuals = rival.residuals[model.weight]
+    torch.testing.assert_close(arrived + residuals.mean(0), gradients.mean(0))
+    assert not torch.allclose(residuals[0], residuals[1]) and (residuals.mean(0).norm() < gradients.mean(0).norm())
+
+
+def test_soap_takes_the_same_steps_in_any_coordinates():
+    generator = torch.Generator().manual_seed(0)
+    left, right = torch.linalg.qr(torch.randn(2, 6, 6, generator=generator, dtype=torch.float64)).Q
+    plain, rotated = (torch.nn.Parameter(torch.zeros(6, 6, dtype=torch.float64)) for _ in range(2))
+    optimizer = Soap([{"params": [plain, rotated], "lr": 0.1, "betas": (0.9, 0.95), "weight_decay": 0.1}])
+    for gradient in torch.randn(25, 6, 6, generator=generator, dtype=torch.float64):
+        plain.grad, rotated.grad = gradient, left @ gradient @ right
+        optimizer.step()
+    torch.testing.assert_close(rotated, left @ plain @ right)
+    assert plain.norm() > 0.5
+
+
 def test_a_result_is_used_again_only_while_its_code_is_the_same(tmp_path):
     calls, source = [], tmp_path / "rule.py"
     ledger = Ledger(
@@ -68,15 +128,15 @@ def test_a_result_is_used_again_only_while_its_code_is_the_same(tmp_path):
     assert losses == [1, 1, 2]
 
 
-def test_a_search_finds_the_best_rates_and_keeps_to_its_trials(tmp_path):
+def test_a_search_finds_the_best_beta_and_rates_and_keeps_to_its_trials(tmp_path):
     tried = []
 
     def bowl(run):
         tried.append(run)
-        return {"loss": abs(run.lr - 1.5e-3) + abs(run.embedding_lr - 2e-2)}
+        return {"loss": abs(run.beta1 - 0.8) + abs(run.lr - 6e-3) + abs(run.embedding_lr - 2e-2)}
 
-    best = studies.tuned_adamw(Ledger(tmp_path / "runs.jsonl", bowl, lambda run: ""), ADAMW)
-    assert (best.lr, best.embedding_lr) == (1.5e-3, 2e-2) and len(tried) == studies.ADAMW_TRIALS
+    best = studies.tuned_adamw(Ledger(tmp_path / "runs.jsonl", bowl, lambda run: ""), replace(ADAMW, beta1=0.9))
+    assert (best.beta1, best.lr, best.embedding_lr) == (0.8, 6e-3, 2e-2) and len(tried) == studies.ADAMW_TRIALS
 
 
 def test_gaps_are_paired_by_seed_and_turned_into_tokens_by_a_power_law(tmp_path):

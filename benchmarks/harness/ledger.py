@@ -12,7 +12,7 @@ from typing import Any
 PROJECT = Path(__file__).parents[2]
 METHOD = (
     *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine", "rules", "strategies/every_step")),
-    *(f"lowrank_core/{name}.py" for name in ("settings", "codecs/levels", "links/message")),
+    *(f"lowrank_core/{name}.py" for name in ("settings", "codecs/levels", "links/message", "links/process_group")),
 )
 """What decides lowrank's numbers."""
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.local_steps import LocalSteps
-from benchmarks.harness.panel.nodes import bits_a_number
+from benchmarks.harness.panel.wire import bits_a_number
 from benchmarks.harness.panel.workload import Workload
 from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.replicas import checksum
@@ -47,10 +47,11 @@ def simulate(steps, nodes, rule, bits, wire_bits, ends):
         block.register_buffer("frozen", frozen)
     hidden = [param for name, param in model.named_parameters() if param.ndim > 1 and "blocks" in name]
     rest = [param for param in model.parameters() if param not in set(hidden)]
-    options = LOCAL | {"nodes": nodes, "beta1": 0.9, "momentum": 0.8, "wire_bits": wire_bits}
+    options = LOCAL | {"wire_bits": wire_bits}
     workload = Workload("", 0, "", 0, steps if ends else 10**9, 0)
     budget = bits + bits_a_number(LAST_AVERAGE_BITS) / workload.steps
-    run = Run(workload, "", 0, 0, rule, budget, 0.6, 0.8, json.dumps(options), bf16=False)
+    momenta = {"muon_momentum": 0.8, "outer_momentum": 0.6, "outer_lr": 0.8}
+    run = Run(workload, "", 0, 0, None, rule, budget, settings=json.dumps(options), nodes=nodes, bf16=False, **momenta)
     simulation = LocalSteps(model, [ADAM | {"params": hidden}, ADAM | {"params": rest}], run)
     for step in range(steps):
         simulation.train_step(model, batch(step, 24))

@@ -1,11 +1,13 @@
-"""What a run is, and the dense optimizers that everything is compared with. One process stands for all workers."""
+"""What a run is, and the dense optimizers that everything is compared with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .soap import Soap
 from .workload import RECIPES, Groups, Workload
 
 LossOf = Callable[[Tensor], Tensor]
@@ -18,28 +20,34 @@ class Run:
     lr: float
     embedding_lr: float
     """The rate of embeddings, head and vectors."""
+    beta1: float | None = None
+    """Adam's first beta, in every group. None is the recipe's."""
     rule: str = "adam"
     bits: float | None = None
     """The budget, for each parameter and step. None is lowrank's default."""
-    momentum: float | None = None
-    """Adam's β1, Muon's momentum or DiLoCo's outer one. None is the recipe's or the optimizer's own."""
+    muon_momentum: float | None = None
+    """None is the optimizer's own."""
+    outer_momentum: float | None = None
     outer_lr: float | None = None
     settings: str = "{}"
     """More of lowrank's settings, as JSON."""
     seed: int = 0
+    nodes: int = 4
+    """Each has its own part of the batch. A dense all-reduce of their gradients is the whole batch's gradient."""
     bf16: bool = True
     """Whether the model runs under autocast."""
 
 
-def dense_optimizers(groups: Groups, rule: str, momentum: float | None) -> list[torch.optim.Optimizer]:
-    """torch's AdamW, or its Muon for the hidden matrices beside AdamW for the rest."""
-    if rule == "adam":
-        for group in groups:
-            group["betas"] = (group["betas"][0] if momentum is None else momentum, group["betas"][1])
-        return [torch.optim.AdamW(groups, fused=True)]
-    hidden, *rest = groups
-    own = {} if momentum is None else {"momentum": momentum}
-    return [StackedMuon([hidden | own], adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, fused=True)]
+def dense_optimizers(groups: Groups, run: Run) -> list[torch.optim.Optimizer]:
+    """Muon takes the hidden matrices, and SOAP the embeddings and the head as well. AdamW takes the rest."""
+    hidden, embeddings, vectors = groups
+    if run.rule == "soap":
+        return [Soap([hidden, embeddings]), torch.optim.AdamW([vectors], fused=True)]
+    if run.rule == "muon":
+        own = {} if run.muon_momentum is None else {"momentum": run.muon_momentum}
+        muon = StackedMuon([hidden | own], adjust_lr_fn="match_rms_adamw")
+        return [muon, torch.optim.AdamW([embeddings, vectors], fused=True)]
+    return [torch.optim.AdamW(groups, fused=True)]
 
 
 class StackedMuon(torch.optim.Muon):
@@ -66,22 +74,34 @@ class Contestant:
         self.model, self.run = model, run
         self.max_grad_norm = RECIPES[run.workload.recipe].max_grad_norm
         self.bytes_sent, self.steps = 0.0, 0
+        """The bytes are those of a node's messages. An all-reduce sends 2 (nodes - 1) / nodes times as many."""
         self.optimizers = self.make_optimizers(groups)
 
-    def make_optimizers(self, groups: Groups) -> list[torch.optim.Optimizer]:
-        return dense_optimizers(groups, self.run.rule, self.run.momentum)
+    def make_optimizers(self, groups: Groups) -> list[Any]:
+        return dense_optimizers(groups, self.run)
 
     def train_step(self, loss_of: LossOf, batch: Tensor) -> None:
         self.steps += 1
+        self.bytes_sent += sum(param.nbytes for param in self.model.parameters())
+        self.dense_step(loss_of, batch)
+
+    def dense_step(self, loss_of: LossOf, batch: Tensor) -> None:
         loss_of(batch).backward()
         if self.max_grad_norm:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.max_grad_norm)
-        with torch.no_grad():
-            self.exchange()
+        self.step_optimizers()
+
+    def step_optimizers(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
         self.model.zero_grad()
 
-    def exchange(self) -> None:
-        """Replace each gradient with what arrives of it."""
-        self.bytes_sent += sum(param.nbytes for param in self.model.parameters())
+    def gradients_by_node(self, loss_of: LossOf, batch: Tensor) -> dict[Tensor, Tensor]:
+        """Return each parameter's gradients, stacked along a first axis."""
+        stacks: dict[Tensor, Tensor] = {p: p.new_empty(self.run.nodes, *p.shape) for p in self.model.parameters()}
+        for node, part in enumerate(batch.chunk(self.run.nodes)):
+            loss_of(part).backward()
+            for param, stack in stacks.items():
+                stack[node] = 0 if param.grad is None else param.grad
+            self.model.zero_grad()
+        return stacks

@@ -21,11 +21,12 @@ def _every_step(results: Ledger) -> list[Measurement]:
     """Means over the workloads on which AdamW does not stall."""
     baselines = [tuned_adamw(results, start) for name, start in PANEL.items() if name != studies.ADAMW_STALLS_ON]
     largest, rows = max(results[adamw]["parameters"] for adamw in baselines), []
-    for runs in zip(*(studies.both_rules(results, adamw) for adamw in baselines)):
+    for rule in ("adam", "muon"):
+        runs = [studies.with_rule(results, adamw, rule) for adamw in baselines]
         for bits in studies.BUDGETS:
             pairs = ((replace(run, bits=bits), adamw) for run, adamw in zip(runs, baselines))
             mean = mean_of([compare(results, run, adamw, studies.seeds_of(run)) for run, adamw in pairs])
-            rows.append(Measurement(runs[0].rule, None, None, mean.bits, mean.gap, largest))
+            rows.append(Measurement(rule, None, None, mean.bits, mean.gap, largest))
     return rows
 
 
@@ -42,5 +43,5 @@ def _local_steps(results: Ledger) -> list[Measurement]:
             json.loads(run.settings),
             results[run]["parameters"],
         )
-        rows.append(Measurement(run.rule, options["local_steps"], options["nodes"], found.bits, found.gap, parameters))
+        rows.append(Measurement(run.rule, options["local_steps"], run.nodes, found.bits, found.gap, parameters))
     return rows

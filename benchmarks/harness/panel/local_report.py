@@ -18,10 +18,10 @@ LOCAL_STEPS = {0.064: 10, 0.016: 20}
 TRIALS = 3
 OURS, WITH_ADAMW = "lowrank, local steps", "AdamW as the node's optimizer"
 ENTRIES: dict[str, dict[str, Any]] = {
-    OURS: {"contestant": "local steps", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
-    "MuLoCo": {"contestant": "muloco", "rule": "muon", "outer_lr": 0.8, "momentum": 0.6},
-    "SparseLoCo": {"contestant": "sparseloco", "rule": "muon", "outer_lr": 1.0, "momentum": 0.0},
-    "Streaming DiLoCo": {"contestant": "streaming diloco", "rule": "adam", "outer_lr": 0.8, "momentum": 0.6},
+    OURS: {"contestant": "local steps", "rule": "muon", "outer_lr": 0.8, "outer_momentum": 0.6},
+    "MuLoCo": {"contestant": "muloco", "rule": "muon", "outer_lr": 0.8, "outer_momentum": 0.6},
+    "SparseLoCo": {"contestant": "sparseloco", "rule": "muon", "outer_lr": 1.0, "outer_momentum": 0.0},
+    "Streaming DiLoCo": {"contestant": "streaming diloco", "rule": "adam", "outer_lr": 0.8, "outer_momentum": 0.6},
 }
 """Where each search begins."""
 LARGE_BATCH = replace(PANEL["Large batch"], workload=replace(PANEL["Large batch"].workload, steps=1000))
@@ -32,21 +32,21 @@ def first_trial(adamw: Run, name: str, bits: float, **changes: Any) -> Run:
     """All begin with the rates and inner momenta that served lowrank best in shorter runs."""
     entry, steps = ENTRIES[name] | changes, changes.pop("local_steps", LOCAL_STEPS.get(bits, 10))
     is_muon = entry["rule"] == "muon"
-    options = {"nodes": entry.get("nodes", 4), "local_steps": steps, "sync_delay": max(2, steps // 4)}
-    options |= {"beta1": 0.5, "momentum": 0.8} if is_muon else {"beta1": 0.8}
+    options = {"local_steps": steps, "sync_delay": max(2, steps // 4)}
     fields: dict[str, Any] = {key: entry[key] for key in ENTRIES[name]}
+    fields |= {"beta1": 0.5, "muon_momentum": 0.8} if is_muon else {"beta1": 0.8}
     fields |= {"lr": adamw.lr * (2 if is_muon else 1), "embedding_lr": 2 * adamw.embedding_lr}
     return replace(adamw, bits=bits, settings=json.dumps(options), **fields)
 
 
 def tuned(results: Ledger, adamw: Run, name: str, bits: float) -> Run:
-    return search(results, first_trial(adamw, name, bits), ("momentum", "lr"), TRIALS)
+    return search(results, first_trial(adamw, name, bits), ("outer_momentum", "lr"), TRIALS)
 
 
 def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
     """Of lowrank's best trials, with no search of their own."""
     loose, tight = (tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS)
-    runs = {f"{n} nodes": replace(loose, settings=first_trial(adamw, OURS, 0.064, nodes=n).settings) for n in (2, 8)}
+    runs = {f"{n} nodes": replace(loose, nodes=n) for n in (2, 8)}
     runs[WITH_ADAMW] = first_trial(adamw, OURS, 0.064, rule="adam")
     runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
     runs["Sketches in the place of windows"] = replace(loose, contestant="sketched deltas")
@@ -67,7 +67,7 @@ def rivals(results: Ledger) -> None:
         runs = {name: tuned(results, adamw, name, bits) for name in ENTRIES}
         for name, run in sorted(runs.items(), key=lambda item: results[item[1]]["loss"]):
             tokens = extra_tokens(results, adamw, compare(results, run, adamw).gap)
-            trial = f"rate {run.lr:g}, outer momentum {run.momentum:g}"
+            trial = f"rate {run.lr:g}, outer momentum {run.outer_momentum:g}"
             rows.append({"Contestant": name} | _row(results, run, adamw) | {"Tokens": f"{tokens:+.0%}", "Best": trial})
     publish("local steps: rivals", markdown(rows))
     others = variants(results, adamw).items()
@@ -80,7 +80,7 @@ def rivals(results: Ledger) -> None:
 
 
 def large_batch_adamw(results: Ledger) -> Run:
-    return search(results, replace(LARGE_BATCH, lr=4e-3, embedding_lr=1.6e-2), ("lr", "embedding_lr"), TRIALS)
+    return search(results, replace(LARGE_BATCH, lr=4e-3, embedding_lr=1.6e-2), ("beta1", "lr"), TRIALS)
 
 
 def large_batch_runs(adamw: Run) -> list[Run]:
@@ -97,7 +97,7 @@ def every_step(adamw: Run) -> dict[str, list[Run]]:
     runs = {
         "lowrank": replace(adamw, contestant="lowrank"),
         "lowrank, Muon": replace(adamw, contestant="lowrank", rule="muon", lr=2 * adamw.lr),
-        "PowerSGD": replace(adamw, contestant="powersgd", momentum=0.3),
+        "PowerSGD": replace(adamw, contestant="powersgd", beta1=0.3),
     }
     return {name: [replace(run, bits=bits) for bits in BUDGETS] for name, run in runs.items()}
 

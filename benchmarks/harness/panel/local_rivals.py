@@ -10,7 +10,8 @@ from lowrank_core.method.refresh import orthonormalize
 from lowrank_core.planning.syncs import EMBEDDING_SHARE, VECTOR_BITS
 
 from .contestant import Run
-from .nodes import Nodes, bits_a_number, rounded
+from .nodes import Nodes
+from .wire import bits_a_number, rounded
 from .workload import Groups
 
 

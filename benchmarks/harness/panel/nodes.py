@@ -6,47 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.codecs import levels
-from lowrank_core.codecs.levels import BLOCK, wire_bytes
 from lowrank_core.method import muon
 from lowrank_core.method.clipping import EPS
 from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.planning.syncs import LAST_AVERAGE_BITS
-from lowrank_core.spans import ceil_div, pad_to, round_up
 
 from .contestant import Contestant, LossOf, Run
+from .wire import average, bits_a_number, wire_bytes
 from .workload import Groups
 
 
-def rounded(values: Tensor, bits: int) -> Tensor:
-    """(..., numbers) as they arrive through the codec."""
-    blocks = pad_to(values, round_up(values.shape[-1], BLOCK)).unflatten(-1, (-1, BLOCK))
-    return levels.decode(levels.encode(blocks, bits), bits, values.dtype).flatten(-2)[..., : values.shape[-1]]
-
-
-def average(deltas: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """(nodes, numbers) -> their mean and what arrived of each, as over lowrank's link.
-
-    Among more than two, each node averages a run and rounds it again. What that takes off counts as not sent by it.
-    """
-    sent, nodes = rounded(deltas, bits), len(deltas)
-    if nodes <= 2:
-        return sent.mean(0), sent
-    exact = sent.mean(0)
-    mean, run = rounded(exact, bits), BLOCK * ceil_div(ceil_div(len(exact), BLOCK), nodes)
-    for node in range(nodes):
-        its = slice(node * run, (node + 1) * run)
-        sent[node, its] -= nodes * (exact[its] - mean[its])
-    return mean, sent
-
-
 class Nodes(Contestant):
-    """A run's `settings` give `nodes`, Adam's `beta1` and Muon's `momentum`. Its own momentum is the outer one."""
+    """A run's `settings` give `local_steps` and `sync_delay`."""
 
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
-        assert run.bits is not None and run.outer_lr is not None and run.momentum is not None
+        assert run.bits is not None and run.outer_lr is not None and run.outer_momentum is not None
         self.options: dict[str, Any] = json.loads(run.settings)
-        self.nodes, self.outer_lr, self.outer_momentum = self.options["nodes"], run.outer_lr, run.momentum
+        self.nodes, self.outer_lr, self.outer_momentum = run.nodes, run.outer_lr, run.outer_momentum
         describe = Describer(model)
         self.infos = {param: describe(names, param.shape) for names, param in distinct_parameters(model)}
         self.params = {info.name: param for param, info in self.infos.items()}
@@ -66,7 +42,7 @@ class Nodes(Contestant):
                 for param, weight in zip(group["params"], weights):
                     self._for_muon.setdefault(self.infos[param].muon_shape, []).append(weight)
                 weights = []
-            stacked.append(group | {"params": weights, "betas": (self.options["beta1"], group["betas"][1])})
+            stacked.append(group | {"params": weights})
         self._muon_buffers: dict[tuple[int, int], Tensor] = {}
         return [torch.optim.AdamW(stacked, fused=True)]
 
@@ -114,16 +90,12 @@ class Nodes(Contestant):
         for shape, weights in self._for_muon.items():
             gradients = torch.cat([_gradient_of(weight).view(-1, *shape) for weight in weights])
             buffer = self._muon_buffers.setdefault(shape, torch.zeros_like(gradients))
-            ahead = muon.with_momentum(gradients, buffer, self.options["momentum"], nesterov=True)
+            assert self.run.muon_momentum is not None
+            ahead = muon.with_momentum(gradients, buffer, self.run.muon_momentum, nesterov=True)
             directions = muon.orthogonalize(ahead.bfloat16() if self.run.bf16 else ahead, group)
             for weight, direction in zip(weights, directions.flatten().split([each.numel() for each in weights])):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(direction.view_as(weight), alpha=muon.step_size(shape, group))
-
-
-def bits_a_number(bits: int) -> float:
-    """With its part of a block's scale."""
-    return 8 * wire_bytes(BLOCK, bits) / BLOCK
 
 
 def _gradient_of(tensor: Tensor) -> Tensor:

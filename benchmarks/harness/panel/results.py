@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.ledger import METHOD, Ledger, digest
+from lowrank_tools.training.models import lr_factor
 
 from . import local_rivals, rivals
 from .contestant import Contestant, Run
 from .local_steps import LocalSteps
 from .nodes import Nodes
 from .ours import Ours
-from .training import train
-from .workload import Workload
+from .training import VALIDATION_WINDOWS, train
+from .workload import SEQUENCE_LENGTH, Workload
 
 CONTESTANTS: dict[str, type[Contestant]] = {
     "dense": Contestant,
@@ -31,26 +32,27 @@ CONTESTANTS: dict[str, type[Contestant]] = {
     "sketched deltas": local_rivals.SketchedDeltas,
 }
 _HERE = "benchmarks/harness/panel"
-_TRAINING = (
-    *(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training")),
-    "lowrank_tools/data/corpus.py",
-    "lowrank_tools/training/models.py",
-)
+_TRAINING = tuple(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training"))
+_SOAP = (f"{_HERE}/soap.py", "lowrank_core/method/adam.py")
+_WIRE = (f"{_HERE}/wire.py", "lowrank_core/codecs/levels.py")
+_OURS = (f"{_HERE}/ours.py", f"{_HERE}/threaded_nodes.py", *METHOD)
 _RIVALS = (
     f"{_HERE}/rivals.py",
-    *(f"lowrank_core/{name}.py" for name in ("codecs/levels", "method/equalize", "method/refresh", "method/adam")),
+    *(f"lowrank_core/method/{name}.py" for name in ("equalize", "refresh", "adam", "clipping")),
+    *_WIRE,
 )
 _NODES = (
     *(f"{_HERE}/{name}.py" for name in ("nodes", "local_steps", "local_rivals")),
-    *(f"lowrank_core/{name}.py" for name in ("codecs/levels", "method/muon", "method/outer", "planning/syncs")),
+    *(f"lowrank_core/{name}.py" for name in ("method/muon", "method/outer", "planning/syncs")),
+    *_WIRE,
 )
 
 
 def code_of(run: Run) -> str:
+    own = {"dense": (), "lowrank": _OURS}.get(run.contestant, _RIVALS)
     if issubclass(CONTESTANTS[run.contestant], Nodes):
-        return digest((*_TRAINING, *_NODES))
-    own = {"dense": (), "lowrank": (f"{_HERE}/ours.py", *METHOD)}.get(run.contestant, _RIVALS)
-    return digest((*_TRAINING, *own))
+        own = _NODES
+    return digest((*_TRAINING, *own, *(_SOAP if run.rule == "soap" else ())))
 
 
 def open_results(novels: Path, path: Path) -> Ledger:
@@ -58,12 +60,16 @@ def open_results(novels: Path, path: Path) -> Ledger:
         return train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed))
 
     def origin(run: Run) -> str:
-        return f"{code_of(run)} on {_tokens_digest(run.workload, novels)}"
+        return f"{code_of(run)} on {_inputs_digest(run.workload, run.seed, novels)}"
 
     return Ledger(path, trained, origin)
 
 
 @functools.cache
-def _tokens_digest(workload: Workload, novels: Path) -> str:
-    corpus = workload.corpus(novels, 0)
-    return hashlib.sha256(corpus.train.tokens.tobytes() + corpus.valid.tokens.tobytes()).hexdigest()[:8]
+def _inputs_digest(workload: Workload, seed: int, novels: Path) -> str:
+    """Digest the windows and the schedule themselves, so that a row outlives changes to the code that gives them."""
+    corpus = workload.corpus(novels, seed)
+    train = corpus.train.take(range(workload.steps * workload.batch_tokens // SEQUENCE_LENGTH))
+    valid = corpus.valid.take(range(min(VALIDATION_WINDOWS, corpus.valid.count)))
+    schedule = " ".join(f"{lr_factor(step, workload.steps):.6f}" for step in range(workload.steps))
+    return hashlib.sha256(train.numpy().tobytes() + valid.numpy().tobytes() + schedule.encode()).hexdigest()[:8]

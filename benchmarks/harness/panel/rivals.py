@@ -1,4 +1,7 @@
-"""Other ways to send less. They use lowrank's codec, so that rounding favours nobody, and send vectors at 16 bits."""
+"""Other ways to send less. They use lowrank's codec and its two hops, so that rounding favours nobody.
+
+Gradients, residuals and messages are stacked by node along a first axis. Vectors are sent at 16 bits.
+"""
 
 import copy
 import math
@@ -7,14 +10,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.codecs import levels
-from lowrank_core.codecs.levels import BLOCK, SCALE_BYTES, wire_bytes
 from lowrank_core.method.adam import adam_direction
+from lowrank_core.method.clipping import clip_factor
 from lowrank_core.method.equalize import equalizer, track_energy
 from lowrank_core.method.refresh import orthonormalize
-from lowrank_core.spans import pad_to, round_up
 
-from .contestant import Contestant, LossOf, Run, dense_optimizers
+from .contestant import Contestant, LossOf, Run
+from .wire import average, bits_a_number, rounded, wire_bytes
 from .workload import Groups
 
 DEFAULT_BITS, TIGHT_BITS = 32 / 30, 0.45
@@ -33,26 +35,27 @@ class Rival(Contestant):
         self.allowance = allowance - sum(wire_bytes(vector.numel(), 16) for vector in self.vectors)
         """A step's bytes for the matrices."""
 
-    def send(self, values: Tensor, bits: int) -> Tensor:
-        """What arrives. One bit is a sign, with a block's mean magnitude as its scale."""
-        blocks = pad_to(values.flatten(), round_up(values.numel(), BLOCK)).view(-1, BLOCK)
-        if bits == 1:
-            self.bytes_sent += len(blocks) * (BLOCK // 8 + SCALE_BYTES)
-            arrived = blocks.abs().mean(1, keepdim=True).bfloat16().float().copysign(blocks)
-        else:
-            self.bytes_sent += wire_bytes(values.numel(), bits)
-            arrived = levels.decode(levels.encode(blocks, bits), bits, values.dtype)
-        return arrived.flatten()[: values.numel()].view_as(values)
+    def train_step(self, loss_of: LossOf, batch: Tensor) -> None:
+        """A rival is told the exact norm of the mean gradient, for nothing."""
+        self.steps += 1
+        gradients = self.gradients_by_node(loss_of, batch)
+        norm = nn.utils.get_total_norm([by_node.mean(0) for by_node in gradients.values()])
+        factor = clip_factor(float(norm), self.max_grad_norm)
+        with torch.no_grad():
+            for param, by_node in gradients.items():
+                by_node *= factor
+                arrived = self.compress(param, by_node.flatten(1, -2)) if param.ndim > 1 else self.send(by_node, 16)[0]
+                param.grad = None if arrived is None else arrived.view_as(param)
+        self.step_optimizers()
 
-    def exchange(self) -> None:
-        for param in self.params:
-            assert param.grad is not None
-            is_matrix = param.ndim > 1
-            arrived = self.compress(param, param.grad.flatten(0, -2)) if is_matrix else self.send(param.grad, 16)
-            param.grad = None if arrived is None else arrived.view_as(param)
+    def send(self, by_node: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        """Return the mean, and what counts as sent by each node."""
+        self.bytes_sent += wire_bytes(by_node[0].numel(), bits)
+        mean, sent = average(by_node.flatten(1), bits)
+        return mean.view(by_node.shape[1:]), sent.view(by_node.shape)
 
-    def compress(self, param: Tensor, gradient: Tensor) -> Tensor | None:
-        """What the optimizer gets for a matrix."""
+    def compress(self, param: Tensor, gradients: Tensor) -> Tensor | None:
+        """Return what the optimizer gets for a matrix."""
         raise NotImplementedError
 
     def ranks(self, cost: Callable[[int, int, int], float]) -> dict[Tensor, int]:
@@ -72,15 +75,16 @@ class Rival(Contestant):
 class WithErrorFeedback(Rival):
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
         super().__init__(model, groups, run)
-        self.residuals = {param: torch.zeros_like(param).flatten(0, -2) for param in self.matrices}
+        self.residuals = {param: param.new_zeros(run.nodes, *param.flatten(0, -2).shape) for param in self.matrices}
 
-    def compress(self, param: Tensor, gradient: Tensor) -> Tensor:
-        total = self.residuals[param].add_(gradient)
-        arrived = self.approximate(param, total)
-        total -= arrived
+    def compress(self, param: Tensor, gradients: Tensor) -> Tensor:
+        totals = self.residuals[param].add_(gradients)
+        arrived, sent = self.approximate(param, totals)
+        totals -= sent
         return arrived
 
-    def approximate(self, param: Tensor, total: Tensor) -> Tensor:
+    def approximate(self, param: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `send` does."""
         raise NotImplementedError
 
 
@@ -89,8 +93,8 @@ class OneBit(WithErrorFeedback):
 
     BITS = 1
 
-    def approximate(self, param: Tensor, total: Tensor) -> Tensor:
-        return self.send(total, self.BITS)
+    def approximate(self, param: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        return self.send(totals, self.BITS)
 
 
 class TwoBits(OneBit):
@@ -98,27 +102,28 @@ class TwoBits(OneBit):
 
 
 class TopK(WithErrorFeedback):
-    """The largest entries of each matrix, with their places coded ideally. Real workers would each send their own."""
+    """Each node's largest entries of each matrix, with their places coded ideally.
+
+    Such messages cannot be summed on the way, so each goes to all other nodes: nodes / 2 times an all-reduce's bytes.
+    """
 
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
         super().__init__(model, groups, run)
         numels = [param.numel() for param in self.matrices]
-        densities = (per_mille / 1000 for per_mille in range(1, 500))
+        densities = (share / 10_000 for share in range(1, 5000))
         self.density = max(d for d in densities if sum(self._bytes(numel, d) for numel in numels) <= self.allowance)
 
     def _bytes(self, numel: int, density: float) -> float:
-        return wire_bytes(math.ceil(density * numel), self.wire_bits) + _bytes_of_places(numel, density)
+        entropy = -density * math.log2(density) - (1 - density) * math.log2(1 - density)
+        message = wire_bytes(math.ceil(density * numel), self.wire_bits) + numel * entropy / 8
+        return message * max(1, self.run.nodes / 2)
 
-    def approximate(self, param: Tensor, total: Tensor) -> Tensor:
-        places = total.flatten().abs().topk(math.ceil(self.density * total.numel()), sorted=False).indices
-        places = places.sort().values
-        self.bytes_sent += _bytes_of_places(total.numel(), self.density)
-        return torch.zeros_like(total).put_(places, self.send(total.take(places), self.wire_bits))
-
-
-def _bytes_of_places(numel: int, density: float) -> float:
-    entropy = -density * math.log2(density) - (1 - density) * math.log2(1 - density)
-    return numel * entropy / 8
+    def approximate(self, param: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        flat = totals.flatten(1)
+        places = flat.abs().topk(math.ceil(self.density * param.numel()), sorted=False).indices.sort().values
+        self.bytes_sent += self._bytes(param.numel(), self.density)
+        sent = torch.zeros_like(flat).scatter_(1, places, rounded(flat.gather(1, places), self.wire_bits))
+        return sent.mean(0), sent.view_as(totals)
 
 
 class PowerSGD(WithErrorFeedback):
@@ -128,19 +133,20 @@ class PowerSGD(WithErrorFeedback):
         super().__init__(model, groups, run)
         ranks = self.ranks(lambda m, n, r: wire_bytes(m * r, self.wire_bits) + wire_bytes(n * r, self.wire_bits))
         self.rights = {param: torch.randn(param.shape[-1], rank) for param, rank in ranks.items()}
-        self.energies = {param: [torch.zeros(1, side) for side in self.residuals[param].shape] for param in ranks}
+        self.energies = {param: [torch.zeros(1, side) for side in self.residuals[param].shape[1:]] for param in ranks}
 
-    def compress(self, param: Tensor, gradient: Tensor) -> Tensor:
+    def compress(self, param: Tensor, gradients: Tensor) -> Tensor:
         rows, columns = map(equalizer, self.energies[param])
-        return super().compress(param, gradient * rows.T * columns)
+        return super().compress(param, gradients * rows.T * columns)
 
-    def approximate(self, param: Tensor, total: Tensor) -> Tensor:
-        sketch = self.send(total @ orthonormalize(self.rights[param]), self.wire_bits)
+    def approximate(self, param: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+        sketch, _ = self.send(totals @ orthonormalize(self.rights[param]), self.wire_bits)
         left = orthonormalize(sketch)
-        right = self.rights[param] = self.send(total.T @ left, self.wire_bits)
+        right, sent = self.send(totals.mT @ left, self.wire_bits)
+        self.rights[param] = right
         for energy, sample in zip(self.energies[param], (sketch, right)):
             track_energy(energy, sample.square().mean(1)[None], self.steps)
-        return left @ right.T
+        return left @ right.T, left @ sent.mT
 
 
 class GaLore(Rival):
@@ -157,55 +163,46 @@ class GaLore(Rival):
         self.bases: dict[Tensor, Tensor] = {}
         self.moments: dict[Tensor, Tensor] = {}
 
-    def compress(self, param: Tensor, gradient: Tensor) -> None:
+    def compress(self, param: Tensor, gradients: Tensor) -> None:
         weight, group = param.flatten(0, -2), self.group_of[param]
         if len(weight) < weight.shape[1]:
-            weight, gradient = weight.T, gradient.T
+            weight, gradients = weight.T, gradients.mT
         if (self.steps - 1) % self.EVERY == 0:
-            arrived = self.send(gradient, self.SVD_BITS)
+            arrived, _ = self.send(gradients, self.SVD_BITS)
             self.bases[param] = torch.linalg.svd(arrived, full_matrices=False).Vh[: self.rank_of[param]]
-        core = self.send(gradient @ self.bases[param].T, self.wire_bits)
+        core, _ = self.send(gradients @ self.bases[param].T, self.wire_bits)
         exp_avg, exp_avg_sq = self.moments.setdefault(param, core.new_zeros(2, *core.shape))
         direction = adam_direction(core, exp_avg, exp_avg_sq, self.steps, group["betas"], group["eps"], nesterov=False)
         weight.addmm_(direction, self.bases[param], beta=1 - group["lr"] * group["weight_decay"], alpha=-group["lr"])
 
 
 class DiLoCo(Rival):
-    """Two workers with their own AdamW, each on half of the batch. 4-bit deltas go to an outer step with Nesterov."""
+    """Each node has its own AdamW. 4-bit deltas go to an outer step with Nesterov."""
 
-    WORKERS, DELTA_BITS = 2, 4
+    DELTA_BITS = 4
 
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
         super().__init__(model, groups, run)
-        assert run.outer_lr is not None and run.momentum is not None
+        assert run.outer_lr is not None and run.outer_momentum is not None
         self.shared = [param.detach().clone() for param in self.params]
-        self.outer = torch.optim.SGD(self.shared, run.outer_lr, run.momentum, nesterov=run.momentum > 0)
-        self.weights = [copy.deepcopy(self.shared) for _ in range(self.WORKERS)]
-        self.moments = [copy.deepcopy(self.optimizers[0].state) for _ in range(self.WORKERS)]
-        self.every = round(8 * wire_bytes(BLOCK, self.DELTA_BITS) / BLOCK / self.budget)
-
-    def make_optimizers(self, groups: Groups) -> list[torch.optim.Optimizer]:
-        return dense_optimizers(groups, "adam", momentum=None)
-
-    def exchange(self) -> None:
-        """Gradients stay with their worker."""
+        self.outer = torch.optim.SGD(self.shared, run.outer_lr, run.outer_momentum, nesterov=run.outer_momentum > 0)
+        self.weights = [copy.deepcopy(self.shared) for _ in range(run.nodes)]
+        self.moments = [copy.deepcopy(self.optimizers[0].state) for _ in range(run.nodes)]
+        self.every = round(bits_a_number(self.DELTA_BITS) / self.budget)
 
     def train_step(self, loss_of: LossOf, batch: Tensor) -> None:
-        steps = self.steps + 1
-        for weights, moments, part in zip(self.weights, self.moments, batch.chunk(self.WORKERS)):
+        self.steps += 1
+        for weights, moments, part in zip(self.weights, self.moments, batch.chunk(self.run.nodes)):
             self._use(weights)
             self.optimizers[0].state = moments
-            super().train_step(loss_of, part)
-        self.steps = steps
-        if steps % self.every == 0 or steps == self.run.workload.steps:
+            self.dense_step(loss_of, part)
+        if self.steps % self.every == 0 or self.steps == self.run.workload.steps:
             self._sync()
         self._use(self.shared)
 
     def _sync(self) -> None:
         for shared, *weights in zip(self.shared, *self.weights):
-            deltas = [self.send(shared - weight, self.DELTA_BITS) for weight in weights]
-            shared.grad = torch.stack(deltas).mean(0)
-            self.bytes_sent -= (self.WORKERS - 1) * wire_bytes(shared.numel(), self.DELTA_BITS)  # One worker's count.
+            shared.grad, _ = self.send(shared - torch.stack(weights), self.DELTA_BITS)
         self.outer.step()
         for weights in self.weights:
             for weight, shared in zip(weights, self.shared):

@@ -14,16 +14,22 @@ from .workload import Workload
 TIGHT_BITS = 0.32
 BUDGETS = (None, TIGHT_BITS)
 SEEDS = (0, 1, 2)
-ADAMW_TRIALS, MUON_TRIALS, RIVAL_TRIALS = 6, 3, 5
+ADAMW_TRIALS, MUON_TRIALS, RIVAL_TRIALS = 8, 3, 5
 MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
-OUTER_RATES = (0.4, 0.6, 0.8, 1.0)
+LADDERS = {
+    "beta1": (0.0, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95),
+    "muon_momentum": MOMENTA,
+    "outer_momentum": MOMENTA,
+    "outer_lr": (0.4, 0.6, 0.8, 1.0),
+}
+"""The values that a search may give these knobs. It doubles and halves the others."""
 SHORTER = 0.7
 """AdamW also trains for this share of the steps, which tells what a difference in loss is worth in tokens."""
 WIDTH_OF_7B = 4096
 
 
 def _start(workload: Workload, lr: float, embedding_lr: float) -> Run:
-    return Run(workload, "dense", lr, embedding_lr)
+    return Run(workload, "dense", lr, embedding_lr, beta1=0.8)
 
 
 TUNING = {
@@ -31,11 +37,12 @@ TUNING = {
     "Wide GPT-2": _start(Workload("gpt2", 256, "code", 1024, 200, 1024, "torch's"), 4e-4, 1.2e-2),
     "Large vocabulary": _start(Workload("llama", 64, "prose", 32000, 200, 512), 3e-3, 9.6e-2),
     "Large batch": _start(Workload("llama", 64, "code", 1024, 200, 8192), 8e-3, 3.2e-2),
-    "Long run": _start(Workload("llama", 64, "prose", 1024, 2300, 2048), 4e-3, 1.6e-2),
+    "Small GPT-2": _start(Workload("gpt2", 96, "prose", 512, 600, 2048), 3e-3, 1.2e-2),
+    "Long run": _start(Workload("llama", 64, "prose", 1024, 2300, 2048), 4e-3, 8e-3),
 }
 HELD_OUT = {
-    "Experts": _start(Workload("mixtral", 64, "code", 1024, 300, 2048), 4e-3, 2.4e-2),
-    "GPT-2, large vocabulary": _start(Workload("gpt2", 96, "prose", 32000, 200, 512, "torch's"), 2e-3, 1.2e-2),
+    "Experts": _start(Workload("mixtral", 64, "code", 1024, 300, 2048), 8e-3, 4.8e-2),
+    "GPT-2, large vocabulary": _start(Workload("gpt2", 96, "prose", 32000, 200, 512, "torch's"), 4e-3, 1.2e-2),
 }
 PANEL = TUNING | HELD_OUT
 """Each workload, with the rates at which AdamW's search begins."""
@@ -59,25 +66,31 @@ class Entry(NamedTuple):
     budgets: Sequence[float | None] = BUDGETS
 
 
-_RATES, _RATE_AND_MOMENTUM = ("lr", "embedding_lr"), ("lr", "momentum")
+_RATES, _RATE_AND_BETA, _RATE_AND_MOMENTUM = ("lr", "embedding_lr"), ("lr", "beta1"), ("lr", "muon_momentum")
+_POWERSGD = {"contestant": "powersgd", "beta1": 0.5}
 ENTRIES = {
-    "lowrank": Entry({"contestant": "lowrank"}, _RATES),
-    "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon"}, _RATES, 2),
-    "PowerSGD": Entry({"contestant": "powersgd", "momentum": 0.6}, _RATE_AND_MOMENTUM),
-    "PowerSGD, Muon": Entry({"contestant": "powersgd", "rule": "muon", "momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
-    "Top-k": Entry({"contestant": "top-k", "momentum": 0.6}, _RATE_AND_MOMENTUM),
-    "DiLoCo": Entry({"contestant": "diloco", "momentum": 0.6, "outer_lr": 0.8}, ("momentum", "outer_lr")),
+    "lowrank": Entry({"contestant": "lowrank"}, _RATE_AND_BETA),
+    "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon", "muon_momentum": 0.95}, _RATE_AND_MOMENTUM, 2),
+    "PowerSGD": Entry(_POWERSGD, _RATE_AND_BETA),
+    "PowerSGD, Muon": Entry(_POWERSGD | {"rule": "muon", "muon_momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
+    "PowerSGD, SOAP": Entry(_POWERSGD | {"rule": "soap"}, _RATE_AND_BETA),
+    "Top-k": Entry({"contestant": "top-k", "beta1": 0.5}, _RATE_AND_BETA),
+    "DiLoCo": Entry({"contestant": "diloco", "outer_momentum": 0.3, "outer_lr": 0.8}, ("outer_momentum", "outer_lr")),
     "GaLore": Entry({"contestant": "galore"}, _RATES, 4, budgets=[None]),
     "TSR-Adam": Entry({"contestant": "lowrank", "settings": json.dumps({"preset": "tsr-adam"})}, _RATES, 4, [None]),
-    "Dense 1 bit": Entry({"contestant": "1 bit", "momentum": 0.8}, _RATE_AND_MOMENTUM, budgets=[None]),
-    "Dense 2 bits": Entry({"contestant": "2 bits", "momentum": 0.8}, _RATE_AND_MOMENTUM, budgets=[None]),
-    "Dense Muon": Entry({"rule": "muon"}, _RATES, 2, budgets=[None]),
+    "Dense 1 bit": Entry({"contestant": "1 bit", "beta1": 0.5}, _RATE_AND_BETA, budgets=[None]),
+    "Dense 2 bits": Entry({"contestant": "2 bits", "beta1": 0.65}, _RATE_AND_BETA, budgets=[None]),
 }
+CEILINGS = {
+    "Dense Muon": Entry({"rule": "muon", "muon_momentum": 0.9}, _RATE_AND_MOMENTUM, 2, budgets=[None]),
+    "Dense SOAP": Entry({"rule": "soap"}, _RATE_AND_BETA, 2, budgets=[None]),
+}
+"""What a better optimizer gains when nothing is compressed."""
 
 
 def _neighbour(run: Run, knob: str, direction: int) -> Run:
     value = getattr(run, knob)
-    if ladder := {"momentum": MOMENTA, "outer_lr": OUTER_RATES}.get(knob):
+    if ladder := LADDERS.get(knob):
         value = ladder[min(max(ladder.index(value) + direction, 0), len(ladder) - 1)]
     else:
         value = float(f"{value * 2.0**direction:.3g}")
@@ -90,7 +103,7 @@ def search(results: Ledger, best: Run, knobs: Sequence[str], trials: int) -> Run
     tried = {best}
     for index, knob in enumerate(knobs):
         start, most = best, trials - len(knobs[index + 1 :])
-        for direction in (-1, 1) if knob == "momentum" else (1, -1):
+        for direction in (-1, 1) if knob == "beta1" or knob.endswith("momentum") else (1, -1):
             while len(tried) < most and (candidate := _neighbour(best, knob, direction)) not in tried:
                 tried.add(candidate)
                 if results[candidate]["loss"] >= results[best]["loss"]:
@@ -102,7 +115,7 @@ def search(results: Ledger, best: Run, knobs: Sequence[str], trials: int) -> Run
 
 
 def tuned_adamw(results: Ledger, start: Run) -> Run:
-    return search(results, start, _RATES, ADAMW_TRIALS)
+    return search(results, start, ("beta1", *_RATES), ADAMW_TRIALS)
 
 
 def shortened(run: Run) -> Run:
@@ -122,12 +135,12 @@ def _first_trial(adamw: Run, entry: Entry) -> Run:
     return replace(adamw, lr=float(f"{adamw.lr * entry.rate:.3g}"), **entry.start)
 
 
-def both_rules(results: Ledger, adamw: Run, settings: str = "{}") -> list[Run]:
+def with_rule(results: Ledger, adamw: Run, rule: str, settings: str = "{}") -> Run:
     """The default rule keeps AdamW's hyperparameters. Muon's looks for the rate of the hidden matrices."""
-    adam, muon = (
-        replace(_first_trial(adamw, ENTRIES[name]), settings=settings) for name in ("lowrank", "lowrank, Muon")
-    )
-    return [adam, search(results, muon, ["lr"], MUON_TRIALS)]
+    if rule == "adam":
+        return replace(_first_trial(adamw, ENTRIES["lowrank"]), settings=settings)
+    first = replace(_first_trial(adamw, ENTRIES["lowrank, Muon"]), settings=settings)
+    return search(results, first, ["lr"], MUON_TRIALS)
 
 
 def ranks_as_of_7b(width: int) -> dict[str, int]:
@@ -139,6 +152,6 @@ def ranks_as_of_7b(width: int) -> dict[str, int]:
 def tuned_entries(results: Ledger, adamw: Run, names: Sequence[str] = tuple(ENTRIES)) -> Iterator[tuple[str, Run]]:
     """Each has the same number of trials at each budget."""
     for name in names:
-        entry = ENTRIES[name]
+        entry = (ENTRIES | CEILINGS)[name]
         for bits in entry.budgets:
             yield name, search(results, replace(_first_trial(adamw, entry), bits=bits), entry.knobs, RIVAL_TRIALS)

@@ -48,7 +48,10 @@ def train(run: Run, kind: type[Contestant], corpus: Corpus, compiled: bool = Tru
     losses = functools.partial(_losses(architecture, run.bf16, compiled), dict(model.named_parameters()))
     batch_size = workload.batch_tokens // SEQUENCE_LENGTH
     at_once = min(WINDOWS_AT_ONCE, batch_size)
-    groups = parameter_groups(model, RECIPES[workload.recipe], run.lr, run.embedding_lr)
+    recipe = RECIPES[workload.recipe]
+    if run.beta1 is not None:
+        recipe = recipe._replace(betas=(run.beta1, recipe.betas[1]))
+    groups = parameter_groups(model, recipe, run.lr, run.embedding_lr)
     contestant = kind(model, groups, run)
     rates = [(group, group["lr"]) for optimizer in contestant.optimizers for group in optimizer.param_groups]
     valid, curve = corpus.valid.take(range(min(VALIDATION_WINDOWS, corpus.valid.count))), []
