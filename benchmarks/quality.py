@@ -1,17 +1,23 @@
 """Validation loss against bits, on a panel of workloads, beside AdamW and rivals. Stop it and run it again at will."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness.panel import bf16, for_the_planner, local_report, report
+from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.panel import bf16, local_report, report
 from benchmarks.harness.panel.results import open_results
 from benchmarks.harness.tables import RESULTS
 
-PARTS = {"panel": report.panel, "widths": report.widths, "rivals": report.rivals, "settings": report.settings}
+PARTS: dict[str, Callable[[Ledger], None]] = {"workloads": report.workloads}
+PARTS |= {rule: partial(report.rule, rule) for rule in ("adam", "muon")}
+PARTS |= {"prototype": report.prototype, "ceilings": report.ceilings, "held-out": report.held_out}
+PARTS |= {"widths": report.widths, "rivals": report.rivals, "settings": report.settings}
 PARTS |= {"local": local_report.rivals, "local-large-batch": local_report.large_batch}
-PARTS |= {"planner": for_the_planner.write}
+PARTS |= {"local-planner": local_report.record_for_the_planner}
 
 
 def main() -> None:

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 PROJECT = Path(__file__).parents[2]
-METHOD = (
-    *(f"lowrank_core/{part}/*.py" for part in ("method", "planning", "engine", "rules", "strategies/every_step")),
+STEP = (
+    *(f"lowrank_core/{part}/*.py" for part in ("method", "engine", "rules", "strategies/every_step")),
     *(f"lowrank_core/{name}.py" for name in ("settings", "codecs/levels", "links/message", "links/process_group")),
+    *(f"lowrank_core/planning/{name}.py" for name in ("chunks", "schedule")),
 )
-"""What decides lowrank's numbers."""
+"""What decides lowrank's numbers, once the ranks have been chosen."""
+METHOD = (*STEP, "lowrank_core/planning/budget.py", "lowrank_core/planning/selection.py")
 
 
 @functools.cache

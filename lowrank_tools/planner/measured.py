@@ -15,7 +15,7 @@ class Measurement(NamedTuple):
     rule: str
     local_steps: int | None
     nodes: int | None
-    """Without local steps, the loss does not depend on it."""
+    """It is given for local steps only, whose loss depends on it most."""
     bits: float
     """For a parameter in a step."""
     gap: float

@@ -8,7 +8,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
 from benchmarks.harness.tables import DOCS, TOKENS_FILE, markdown, publish
+from lowrank_tools.planner.measured import Measurement
 
+from . import for_the_planner
 from .comparison import compare, extra_tokens
 from .contestant import Run
 from .studies import BUDGETS, PANEL, search, tuned_adamw
@@ -90,6 +92,18 @@ def large_batch_runs(adamw: Run) -> list[Run]:
 def large_batch(results: Ledger) -> None:
     adamw = large_batch_adamw(results)
     publish("local steps: large batch", markdown([_row(results, run, adamw) for run in large_batch_runs(adamw)]))
+
+
+def record_for_the_planner(results: Ledger) -> None:
+    adamw, large = tuned_adamw(results, PANEL["Long run"]), large_batch_adamw(results)
+    runs = [*(tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS), *variants(results, adamw).values()]
+    pairs = [(run, adamw) for run in runs if run.contestant == "local steps" and run.seed == 0]
+    pairs += [(run, large) for run in large_batch_runs(large)]
+    rows = []
+    for run, baseline in pairs:
+        found, steps = compare(results, run, baseline), json.loads(run.settings)["local_steps"]
+        rows.append(Measurement(run.rule, steps, run.nodes, found.bits, found.gap, results[run]["parameters"]))
+    for_the_planner.record(rows)
 
 
 def every_step(adamw: Run) -> dict[str, list[Run]]:

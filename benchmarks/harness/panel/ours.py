@@ -6,23 +6,23 @@ from typing import Any
 from torch import Tensor
 
 from lowrank_core.links.process_group import sent_per_byte
-from lowrank_core.settings import read_settings
+from lowrank_core.settings import Settings, read_settings
 
-from .contestant import Contestant, LossOf
+from .contestant import Contestant, LossOf, Run
 from .threaded_nodes import ThreadedNodes
-from .workload import Groups
+from .workload import RECIPES, Groups
+
+
+def settings_of(run: Run) -> Settings:
+    chosen = {"rule": run.rule, "max_grad_norm": RECIPES[run.workload.recipe].max_grad_norm, "seed": run.seed}
+    optional = {"bits": run.bits, "momentum": run.muon_momentum}
+    chosen |= {key: value for key, value in optional.items() if value is not None}
+    return read_settings(chosen | json.loads(run.settings))
 
 
 class Ours(Contestant):
     def make_optimizers(self, groups: Groups) -> list[Any]:
-        run = self.run
-        settings: dict[str, Any] = {"rule": run.rule, "max_grad_norm": self.max_grad_norm, "seed": run.seed}
-        if run.bits is not None:
-            settings["bits"] = run.bits
-        if run.muon_momentum is not None:
-            settings["momentum"] = run.muon_momentum
-        chosen = read_settings(settings | json.loads(run.settings))
-        self.nodes = ThreadedNodes(self.model, groups, chosen, run.nodes)
+        self.nodes = ThreadedNodes(self.model, groups, settings_of(self.run), self.run.nodes)
         return [self.nodes]
 
     def train_step(self, loss_of: LossOf, batch: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The quality benchmark's tables and plot. Asking for a figure trains what it needs."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -8,62 +9,106 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
 from benchmarks.harness.tables import CURVES_FILE, DOCS, markdown, publish
+from lowrank_tools.planner.measured import Measurement
 
-from . import studies
+from . import for_the_planner, studies
 from .comparison import Comparison, compare, extra_tokens, mean_of
 from .contestant import Run
 from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, TIGHT_BITS, TUNING, WIDTHS, seeds_of, tuned_adamw
 
 FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
-MEANS = {
-    "**Mean, for tuning**": list(TUNING),
-    "**Mean, held out**": list(HELD_OUT),
-    "**Mean, all**": list(PANEL),
-    "**Mean, where AdamW does not stall**": [name for name in PANEL if name != studies.ADAMW_STALLS_ON],
-}
+MEAN = "**Mean**"
 COLUMNS = {
     None: ("Default budget", "Lag", "Tokens"),
     TIGHT_BITS: (f"{TIGHT_BITS} bits", "Lag there", "Tokens there"),
 }
 
 
-def panel(results: Ledger) -> None:
-    adamw = {name: tuned_adamw(results, start) for name, start in PANEL.items()}
-    ours = {name: studies.both_rules(results, run) for name, run in adamw.items()}
-    publish("quality: workloads", markdown([_workload(results, name, adamw[name], ours[name][1]) for name in PANEL]))
-    for index, rule in enumerate(("adam", "muon")):
-        _publish_rule(results, rule, {name: runs[index] for name, runs in ours.items()}, adamw)
+def workloads(results: Ledger) -> None:
+    rows = []
+    for name, adamw in _baselines(results).items():
+        workload = adamw.workload
+        parameters = results[adamw]["parameters"] / 1e6
+        rows.append(
+            {
+                "Workload": name,
+                "Model": f"{FAMILIES[workload.family]}, width {workload.width}, {parameters:.2f}M",
+                "Text, vocabulary": f"{workload.text}, {workload.vocabulary:,}",
+                "Steps × tokens": f"{workload.steps:,} × {workload.batch_tokens:,}",
+                "Recipe": workload.recipe,
+                "Rate, embedding rate, β1": f"{adamw.lr:g}, {adamw.embedding_lr:g}, {adamw.beta1:g}",
+                "AdamW's loss": f"{fmean(results[run]['loss'] for run in studies.over_seeds(adamw)):.3f}",
+            }
+        )
+    publish("quality: workloads", markdown(rows))
 
 
-def _workload(results: Ledger, name: str, adamw: Run, muon: Run) -> dict[str, object]:
-    workload = adamw.workload
-    return {
-        "Workload": name + (" (held out)" if name in HELD_OUT else ""),
-        "Model": f"{FAMILIES[workload.family]}, width {workload.width}, {results[adamw]['parameters'] / 1e6:.2f}M",
-        "Text, vocabulary": f"{workload.text}, {workload.vocabulary:,}",
-        "Steps × tokens": f"{workload.steps:,} × {workload.batch_tokens:,}",
-        "Recipe": workload.recipe,
-        "Rates: AdamW, embedding, Muon": f"{adamw.lr:g}, {adamw.embedding_lr:g}, {muon.lr:g}",
-        "AdamW's loss": f"{fmean(results[run]['loss'] for run in studies.over_seeds(adamw)):.3f}",
-    }
+def rule(name: str, results: Ledger) -> None:
+    adamw = _baselines(results)
+    runs = {workload: studies.with_rule(results, run, name) for workload, run in adamw.items()}
+    publish(f"quality: {name}", _table_of_rule(results, runs, adamw))
+    largest = max(results[run]["parameters"] for run in adamw.values())
+    means = [mean_of(list(_comparisons(results, runs, adamw, bits).values())) for bits in BUDGETS]
+    for_the_planner.record([Measurement(name, None, None, mean.bits, mean.gap, largest) for mean in means])
 
 
-def _publish_rule(results: Ledger, rule: str, runs: dict[str, Run], adamw: dict[str, Run]) -> None:
-    rows = {name: {"Workload": name} for name in (*PANEL, *MEANS)}
+def held_out(results: Ledger) -> None:
+    """Run this only for defaults that have been fixed."""
+    adamw = {name: tuned_adamw(results, start) for name, start in HELD_OUT.items()}
+    runs = {workload: studies.with_rule(results, run, "adam") for workload, run in adamw.items()}
+    publish("quality: held out", _table_of_rule(results, runs, adamw))
+
+
+def prototype(results: Ledger) -> None:
+    """The prototype takes AdamW's hyperparameters as they are, as the default rule does."""
+    adamw = _baselines(results)
+    rows = {name: {"Workload": name} for name in (*adamw, MEAN)}
+    for bits, (heading, _, _) in COLUMNS.items():
+        for label, contestant in (("default rule", "lowrank"), ("prototype", "eigen")):
+            found = {
+                name: compare(results, replace(run, contestant=contestant, bits=bits), run, _gate_seeds(run, bits))
+                for name, run in adamw.items()
+            }
+            found[MEAN] = mean_of(list(found.values()))
+            for name, row in rows.items():
+                row[f"{heading}: {label}"] = str(found[name])
+    publish("quality: prototype", markdown(list(rows.values())))
+
+
+def _gate_seeds(run: Run, bits: float | None) -> Sequence[int]:
+    return seeds_of(run) if bits == TIGHT_BITS else studies.SEEDS[:1]
+
+
+def ceilings(results: Ledger) -> None:
+    rows = []
+    for name, adamw in _baselines(results).items():
+        tuned = studies.tuned_entries(results, adamw, list(studies.CEILINGS))
+        rows.append({"Workload": name} | {label: str(compare(results, run, adamw)) for label, run in tuned})
+    publish("quality: ceilings", markdown(rows))
+
+
+def _baselines(results: Ledger) -> dict[str, Run]:
+    return {name: tuned_adamw(results, start) for name, start in TUNING.items()}
+
+
+def _comparisons(
+    results: Ledger, runs: dict[str, Run], adamw: dict[str, Run], bits: float | None
+) -> dict[str, Comparison]:
+    return {name: compare(results, replace(run, bits=bits), adamw[name], seeds_of(run)) for name, run in runs.items()}
+
+
+def _table_of_rule(results: Ledger, runs: dict[str, Run], adamw: dict[str, Run]) -> str:
+    rows = {name: {"Workload": name} for name in (*runs, MEAN)}
     sent = []
     for bits, headings in COLUMNS.items():
-        found = {
-            name: compare(results, replace(run, bits=bits), adamw[name], seeds_of(run)) for name, run in runs.items()
-        }
-        tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in PANEL}
+        found = _comparisons(results, runs, adamw, bits)
+        tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in runs}
         sent.append(" to ".join(f"{end(each.bits for each in found.values()):.2f}" for end in (min, max)))
-        for label, names in MEANS.items():
-            found[label] = mean_of([found[name] for name in names])
-            tokens[label] = fmean(tokens[name] for name in names)
+        found[MEAN], tokens[MEAN] = mean_of(list(found.values())), fmean(tokens.values())
         for name, row in rows.items():
             row.update(zip(headings, (str(found[name]), f"{found[name].lag:+.1%}", f"{tokens[name]:+.0%}")))
     note = f"\nBits sent for a parameter in a step: {sent[0]} at the default budget, and {sent[1]} at the other.\n"
-    publish(f"quality: {rule}", markdown(list(rows.values())) + note)
+    return markdown(list(rows.values())) + note
 
 
 def widths(results: Ledger) -> None:
@@ -71,7 +116,7 @@ def widths(results: Ledger) -> None:
     for width, start in WIDTHS.items():
         adamw = tuned_adamw(results, start)
         ranks = studies.ranks_as_of_7b(width)
-        runs = studies.both_rules(results, adamw, json.dumps(ranks))
+        runs = [studies.with_rule(results, adamw, name, json.dumps(ranks)) for name in ("adam", "muon")]
         runs.append(replace(runs[0], settings=json.dumps({"rank": ranks["rank"]})))
         adam, muon, even = (compare(results, run, adamw, studies.SEEDS) for run in runs)
         row = {"Width": width, "Ranks": "{rank}, {embedding_rank}".format(**ranks), "Bits": f"{adam.bits:.2f}"}
@@ -107,7 +152,8 @@ def _tokens(extra: float) -> str:
 
 
 def _trial(run: Run, adamw: Run) -> str:
-    knobs = {"lr": "rate", "embedding_lr": "embedding rate", "momentum": "momentum", "outer_lr": "outer rate"}
+    knobs = {"lr": "rate", "embedding_lr": "embedding rate", "beta1": "β1", "muon_momentum": "momentum"}
+    knobs |= {"outer_momentum": "outer momentum", "outer_lr": "outer rate"}
     changed = [
         f"{label} {getattr(run, knob):g}" for knob, label in knobs.items() if getattr(run, knob) != getattr(adamw, knob)
     ]

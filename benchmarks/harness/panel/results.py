@@ -2,23 +2,27 @@
 
 import functools
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.ledger import METHOD, Ledger, digest
+from benchmarks.harness.ledger import STEP, Ledger, digest
 from lowrank_tools.training.models import lr_factor
 
 from . import local_rivals, rivals
 from .contestant import Contestant, Run
+from .eigen.contestant import Eigen
 from .local_steps import LocalSteps
 from .nodes import Nodes
-from .ours import Ours
+from .ours import Ours, settings_of
+from .threaded_nodes import plan_for
 from .training import VALIDATION_WINDOWS, train
 from .workload import SEQUENCE_LENGTH, Workload
 
 CONTESTANTS: dict[str, type[Contestant]] = {
     "dense": Contestant,
     "lowrank": Ours,
+    "eigen": Eigen,
     "powersgd": rivals.PowerSGD,
     "1 bit": rivals.OneBit,
     "2 bits": rivals.TwoBits,
@@ -35,7 +39,8 @@ _HERE = "benchmarks/harness/panel"
 _TRAINING = tuple(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training"))
 _SOAP = (f"{_HERE}/soap.py", "lowrank_core/method/adam.py")
 _WIRE = (f"{_HERE}/wire.py", "lowrank_core/codecs/levels.py")
-_OURS = (f"{_HERE}/ours.py", f"{_HERE}/threaded_nodes.py", *METHOD)
+_OURS = (f"{_HERE}/ours.py", f"{_HERE}/threaded_nodes.py", *STEP)
+_EIGEN = (f"{_HERE}/eigen/*.py", "lowrank_core/method/clipping.py", "lowrank_core/method/drift.py", *_WIRE)
 _RIVALS = (
     f"{_HERE}/rivals.py",
     *(f"lowrank_core/method/{name}.py" for name in ("equalize", "refresh", "adam", "clipping")),
@@ -49,7 +54,7 @@ _NODES = (
 
 
 def code_of(run: Run) -> str:
-    own = {"dense": (), "lowrank": _OURS}.get(run.contestant, _RIVALS)
+    own = {"dense": (), "lowrank": _OURS, "eigen": _EIGEN}.get(run.contestant, _RIVALS)
     if issubclass(CONTESTANTS[run.contestant], Nodes):
         own = _NODES
     return digest((*_TRAINING, *own, *(_SOAP if run.rule == "soap" else ())))
@@ -60,9 +65,21 @@ def open_results(novels: Path, path: Path) -> Ledger:
         return train(run, CONTESTANTS[run.contestant], run.workload.corpus(novels, run.seed))
 
     def origin(run: Run) -> str:
-        return f"{code_of(run)} on {_inputs_digest(run.workload, run.seed, novels)}"
+        plan = f" with {_plan_digest(run)}" if run.contestant == "lowrank" else ""
+        return f"{code_of(run)}{plan} on {_inputs_digest(run.workload, run.seed, novels)}"
 
     return Ledger(path, trained, origin)
+
+
+@functools.cache
+def _plan_digest(run: Run) -> str:
+    """Digest the plan itself, so that a row outlives a change to the ranks of other models."""
+    plan = plan_for(run.workload.model(0), settings_of(run))
+    facts: list[object] = [plan.rules, plan.bits, plan.dense_bits, plan.norm_bits, plan.fixed_bytes]
+    for name, matrix in plan.matrices.items():
+        facts += [name, matrix.rank, matrix.sketch_width, matrix.refresh_every, matrix.adaptive]
+        facts += [f"{matrix.step_scale:.6g}", f"{matrix.average_bytes:.6g}"]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
 
 
 @functools.cache

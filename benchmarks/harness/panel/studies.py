@@ -50,7 +50,6 @@ WIDTHS = {
     width: _start(Workload("llama", width, "prose", 1024, 300, 1024), lr, 2.4e-2)
     for width, lr in ((64, 8e-3), (128, 3e-3), (256, 1.5e-3))
 }
-ADAMW_STALLS_ON = "GPT-2, large vocabulary"
 RIVALS_ON = "Llama"
 VARIANTS = [("refresh_every", 2), ("refresh_every", 8), ("residual", False), ("equalize", False), ("wire_bits", 16)]
 
@@ -71,6 +70,7 @@ _POWERSGD = {"contestant": "powersgd", "beta1": 0.5}
 ENTRIES = {
     "lowrank": Entry({"contestant": "lowrank"}, _RATE_AND_BETA),
     "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon", "muon_momentum": 0.95}, _RATE_AND_MOMENTUM, 2),
+    "The prototype": Entry({"contestant": "eigen"}, _RATE_AND_BETA),
     "PowerSGD": Entry(_POWERSGD, _RATE_AND_BETA),
     "PowerSGD, Muon": Entry(_POWERSGD | {"rule": "muon", "muon_momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
     "PowerSGD, SOAP": Entry(_POWERSGD | {"rule": "soap"}, _RATE_AND_BETA),

@@ -1,7 +1,7 @@
 """Real engines for several nodes in one process. Only the sockets between them are replaced, by queues."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Lock
@@ -18,14 +18,24 @@ from lowrank_core.engine.vote import Intent
 from lowrank_core.groups import group_defaults
 from lowrank_core.layout.shard import Layout, NodeSpans, Shard
 from lowrank_core.layout.taken import TakenGradients
-from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.chunks import natural_order
-from lowrank_core.planning.selection import Describer, distinct_parameters
+from lowrank_core.planning.selection import Describer, Parameter, distinct_parameters
 from lowrank_core.settings import Settings
 from lowrank_core.spans import Span
 from lowrank_core.strategies.every_step.strategy import EveryStep
 
 TIMEOUT_SECONDS = 120
+
+
+def describe(model: nn.Module) -> dict[Tensor, Parameter]:
+    describer = Describer(model)
+    return {param: describer(names, param.shape) for names, param in distinct_parameters(model)}
+
+
+def plan_for(model: nn.Module, settings: Settings) -> Plan:
+    parameters = sorted(describe(model).values(), key=natural_order)
+    return make_plan(parameters, settings, next(model.parameters()).element_size())
 
 
 class Queues:
@@ -56,9 +66,7 @@ class ThreadedNodes:
     """Each node is one rank on a thread. The first trains the model's own weights, and the others train copies."""
 
     def __init__(self, model: nn.Module, groups: Sequence[dict[str, Any]], settings: Settings, nodes: int) -> None:
-        describe = Describer(model)
-        self._infos = {param: describe(names, param.shape) for names, param in distinct_parameters(model)}
-        self._settings = settings
+        self._infos, self._plan, self._settings = describe(model), plan_for(model, settings), settings
         self.param_groups = [group_defaults(settings) | group for group in groups]
         self._gradients = [TakenGradients() for _ in range(nodes)]
         self._threads = ThreadPoolExecutor(nodes, initializer=torch.set_flush_denormal, initargs=(True,))
@@ -74,8 +82,7 @@ class ThreadedNodes:
             engine = self.engines[node]
             engine.commit(engine.prepare(Intent(self._settings.max_grad_norm, commits=True)), self.param_groups)
 
-        run_all: Callable[..., Iterable[None]] = map if len(self.engines) == 1 else self._threads.map
-        list(run_all(step_node, range(len(self.engines))))
+        list(self._threads.map(step_node, range(len(self.engines))))
 
     def _engine(self, peers: Peers) -> Engine:
         shards, node_spans = [], {}
@@ -86,10 +93,9 @@ class ThreadedNodes:
             node_spans[info.name] = NodeSpans([whole], [whole])
         gradients, topology = self._gradients[peers.position], Topology(counterparts=peers)
         layout = Layout(shards, node_spans, gradients, topology, weight.device, weight.dtype)
-        plan = make_plan(sorted(self._infos.values(), key=natural_order), self._settings, weight.element_size())
         roles = {
             self._infos[param].name: Role(index)
             for index, group in enumerate(self.param_groups)
             for param in group["params"]
         }
-        return Engine(EveryStep(Parts(layout, plan, self._settings, roles)))
+        return Engine(EveryStep(Parts(layout, self._plan, self._settings, roles)))
