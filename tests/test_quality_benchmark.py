@@ -1,5 +1,6 @@
 """The quality benchmark can be trusted: every contestant runs, keeps its budget, and is tied to its code."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 import fsdp_lowrank
 from benchmarks.harness.ledger import Ledger, digest
-from benchmarks.harness.panel import bf16, local_report, studies
+from benchmarks.harness.panel import bf16, for_the_planner, local_report, report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
@@ -16,6 +17,8 @@ from benchmarks.harness.panel.soap import Soap
 from benchmarks.harness.panel.threaded_nodes import ThreadedNodes
 from benchmarks.harness.panel.training import train
 from benchmarks.harness.panel.workload import SEQUENCE_LENGTH, Workload
+from benchmarks.harness.tables import DOCS
+from benchmarks.quality import PARTS
 from lowrank_core.settings import read_settings
 from lowrank_tools.data.corpus import Corpus
 from lowrank_tools.data.tokens import cache_tokens
@@ -148,6 +151,28 @@ def test_gaps_are_paired_by_seed_and_turned_into_tokens_by_a_power_law(tmp_path)
     results = Ledger(tmp_path / "runs.jsonl", power_law, lambda run: "")
     found = compare(results, replace(ADAMW, contestant="lowrank"), ADAMW, studies.SEEDS)
     assert str(found) == "+2.26% ± 0.00" and extra_tokens(results, ADAMW, found.gap) == pytest.approx(0.25)
+
+
+@pytest.mark.slow
+def test_every_part_fills_a_table_of_the_docs_and_the_planner_keeps_the_rows_of_other_parts(tmp_path, monkeypatch):
+    def made_up(run):
+        loss = (3 + run.seed) * run.workload.steps**-0.1 * (1 if run.contestant == "dense" else 1.02)
+        return {"loss": loss, "curve": [loss], "bits": run.bits or 1, "parameters": 1000}
+
+    tables, results = {}, Ledger(tmp_path / "runs.jsonl", made_up, lambda run: "")
+    (planners := tmp_path / "measured.json").write_text("[]")
+    monkeypatch.setattr(for_the_planner, "FILE", planners)
+    for module, file in ((report, "CURVES_FILE"), (local_report, "TOKENS_FILE")):
+        monkeypatch.setattr(module, "publish", tables.__setitem__)
+        monkeypatch.setattr(module, "DOCS", tmp_path)
+        monkeypatch.setattr(module, file, tmp_path / file)
+    for name in [*PARTS, "adam"]:
+        PARTS[name](results)
+    pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    assert all(f"<!-- {name} -->" in pages for name in tables)
+    assert all("+2.00%" in tables[f"quality: {name}"] for name in ("adam", "muon", "prototype", "rivals", "held out"))
+    every_step = [row for row in json.loads(planners.read_text()) if not row["local_steps"]]
+    assert [(row["rule"], row["gap"]) for row in every_step] == 2 * [("adam", 0.02)] + 2 * [("muon", 0.02)]
 
 
 def test_widened_matmuls_round_as_the_stock_ones_do_and_leave_no_trace(monkeypatch):

@@ -48,9 +48,10 @@ class Ledger:
     def __getitem__(self, run: Any) -> dict[str, Any]:
         key = {"run": asdict(run), "code": self._code(run)}
         lines = self._path.read_text().splitlines() if self._path.exists() else []
-        for row in (json.loads(line) for line in lines if line.endswith("}") and line.count("{") == line.count("}")):
-            if key.items() <= row.items():
-                return row
+        beginning = json.dumps(key).removesuffix("}")
+        for line in lines:
+            if line.startswith(beginning) and line.endswith("}") and line.count("{") == line.count("}"):
+                return json.loads(line)
         row = key | self._train(run)
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
