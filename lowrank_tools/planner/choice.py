@@ -14,7 +14,7 @@ BUSY = 0.9
 """The share of a step in which the devices do not wait for another node."""
 COMPRESSIONS = [round(step * 10**power) for power in range(5) for step in (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)]
 MOST_BITS, FEWEST_BITS = DEFAULT_BITS_PER_PARAMETER, 0.32
-"""Of an exchange at every step. More bought no measured loss, and fewer were not measured."""
+"""Of an exchange at every step. Neither more nor fewer have been measured on the panel."""
 MOST_LOCAL_BITS = 0.23
 BITS_A_SYNC, FEWEST_LOCAL_STEPS = 0.32, 10
 """Local steps are as many as leave each sync this many bits a parameter."""

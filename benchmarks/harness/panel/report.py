@@ -1,7 +1,6 @@
 """The quality benchmark's tables and plot. Asking for a figure trains what it needs."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -60,23 +59,19 @@ def held_out(results: Ledger) -> None:
 
 
 def prototype(results: Ledger) -> None:
-    """The prototype takes AdamW's hyperparameters as they are, as the default rule does."""
+    """On one seed. The prototype takes AdamW's hyperparameters as they are, as the default rule does."""
     adamw = _baselines(results)
     rows = {name: {"Workload": name} for name in (*adamw, MEAN)}
     for bits, (heading, _, _) in COLUMNS.items():
         for label, contestant in (("default rule", "lowrank"), ("prototype", "eigen")):
             found = {
-                name: compare(results, replace(run, contestant=contestant, bits=bits), run, _gate_seeds(run, bits))
+                name: compare(results, replace(run, contestant=contestant, bits=bits), run)
                 for name, run in adamw.items()
             }
             found[MEAN] = mean_of(list(found.values()))
             for name, row in rows.items():
                 row[f"{heading}: {label}"] = str(found[name])
     publish("quality: prototype", markdown(list(rows.values())))
-
-
-def _gate_seeds(run: Run, bits: float | None) -> Sequence[int]:
-    return seeds_of(run) if bits == TIGHT_BITS else studies.SEEDS[:1]
 
 
 def ceilings(results: Ledger) -> None:
