@@ -3,9 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 
@@ -20,19 +18,17 @@ DEEPSPEED = (sys.executable, "-m", "deepspeed.launcher.runner")
 TEST_CLUSTERS = {
     "own_gpus": "A GPU for each, over NCCL",
     "2x2": "2 × 2 on one GPU, over Gloo",
-    "3x2": "3 × 2 on one GPU, over Gloo",
     "shared_nccl": "2 × 2 on one GPU, over NCCL",
+    "3x2": "3 × 2 on one GPU, over Gloo",
 }
 """By their names in tests/test_gpu.py."""
-WAVES = (("own_gpus", "2x2", "3x2"), ("shared_nccl",))
-"""The clusters that run at once. NCCL's kernels spin while they wait for a rank, and would take the GPU from others."""
 
 
 def examples(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
     launches = list(_launches())
     failed = False
-    outcomes = _side_by_side(deadline, [commands for _, _, commands in launches])
-    for (script, ranks, _), (status, printed) in zip(launches, outcomes):
+    for index, (script, ranks, commands) in enumerate(launches):
+        status, printed = capture_until(_share_of(deadline, len(launches) - index), commands)
         results = re.findall(r"loss \S+, \S+ fewer bytes", printed)
         is_sound = status == 0 and bool(results) and "nan" not in results[0]
         failed |= not is_sound
@@ -43,16 +39,16 @@ def examples(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
 
 
 def tests(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
-    """The waves share the time. A cluster that runs out of it has failed only if a test has, or none has passed."""
-    waves, failed = [("2x2",)] if smoke else WAVES, False
-    pytest = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_gpu.py", "-k"]
-    for index, wave in enumerate(waves):
-        jobs = [[Command([*pytest, f"side_stream and fsdp2 and {name}" if smoke else name])] for name in wave]
-        for name, (status, printed) in zip(wave, _side_by_side(_share_of(deadline, len(waves) - index), jobs)):
-            counts = re.findall(r"\d+ (?:passed|failed|skipped|error)", printed.strip().rpartition("\n")[2])
-            result = ", ".join([*counts, *(["out of time"] if status is None else [])]) or "FAILED"
-            failed |= bool(status) or "passed" not in result or "failed" in result or "error" in result
-            yield {"Ranks": TEST_CLUSTERS[name], "`tests/test_gpu.py`": result}
+    """The clusters share the time. One that runs out of it has failed only if a test has, or none has passed."""
+    clusters = {"side_stream and fsdp2 and 2x2": TEST_CLUSTERS["2x2"]} if smoke else TEST_CLUSTERS
+    failed = False
+    for index, (keyword, ranks) in enumerate(clusters.items()):
+        command = Command([sys.executable, "-m", "pytest", "-q", "--all", "tests/test_gpu.py", "-k", keyword])
+        status, printed = capture_until(_share_of(deadline, len(clusters) - index), [command])
+        counts = re.findall(r"\d+ (?:passed|failed|skipped|error)", printed.strip().rpartition("\n")[2])
+        result = ", ".join([*counts, *(["out of time"] if status is None else [])]) or "FAILED"
+        failed |= bool(status) or "passed" not in result or "failed" in result or "error" in result
+        yield {"Ranks": ranks, "`tests/test_gpu.py`": result}
     if failed:
         raise SystemExit("The GPU tests failed. Mend that before trusting any figure.")
 
@@ -76,12 +72,6 @@ def as_two_machines(script: str) -> list[Command]:
         Command([*TORCHRUN, *meeting, "--node-rank", str(node), script], as_a_host_of_its_own(node))
         for node in range(2)
     ]
-
-
-def _side_by_side(deadline: float, jobs: Sequence[Sequence[Command]]) -> Iterator[tuple[int | None, str]]:
-    """Yield each job's status and output. The jobs are small, and spend most of their time on imports."""
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        yield from threads.map(partial(capture_until, deadline), jobs)
 
 
 def _share_of(deadline: float, left: int) -> float:
