@@ -136,10 +136,10 @@ def test_a_search_finds_the_best_beta_and_rates_and_keeps_to_its_trials(tmp_path
 
     def bowl(run):
         tried.append(run)
-        return {"loss": abs(run.beta1 - 0.8) + abs(run.lr - 6e-3) + abs(run.embedding_lr - 2e-2)}
+        return {"loss": abs(run.beta1 - 0.8) + abs(run.lr - 6e-3) + abs(run.embedding_lr - 8e-2)}
 
     best = studies.tuned_adamw(Ledger(tmp_path / "runs.jsonl", bowl, lambda run: ""), replace(ADAMW, beta1=0.9))
-    assert (best.beta1, best.lr, best.embedding_lr) == (0.8, 6e-3, 2e-2) and len(tried) == studies.ADAMW_TRIALS
+    assert (best.beta1, best.lr, best.embedding_lr) == (0.8, 6e-3, 8e-2) and len(tried) == studies.ADAMW_TRIALS
 
 
 def test_gaps_are_paired_by_seed_and_turned_into_tokens_by_a_power_law(tmp_path):
