@@ -66,3 +66,12 @@ def everything(trainee):
 def identical(first, second):
     first, second = (list(x.values()) if isinstance(x, dict) else x for x in (first, second))
     return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
+
+
+def with_frozen_as_buffers(probe):
+    """The panel's contestants train every parameter."""
+    for block in probe.blocks:
+        frozen = block.frozen.data
+        del block.frozen
+        block.register_buffer("frozen", frozen)
+    return probe

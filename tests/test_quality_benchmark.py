@@ -23,6 +23,7 @@ from lowrank_core.settings import read_settings
 from lowrank_tools.data.corpus import Corpus
 from lowrank_tools.data.tokens import cache_tokens
 from lowrank_tools.training.probe import Probe, batch
+from tests.layouts import with_frozen_as_buffers
 
 ADAMW = Run(Workload("llama", 64, "prose", 300, 20, 256), "dense", 3e-3, 1e-2, bf16=False)
 FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32, "Dense SOAP": 32}
@@ -65,12 +66,8 @@ def test_muon_learns_on_the_other_families(trained, family, contestant):
 
 
 def distance_of_threads_from_ranks(settings, steps=5):
-    model, twin, rank = Probe(), Probe(), dist.get_rank()
-    trained = [param for param in twin.parameters() if param.requires_grad]
-    for block in twin.blocks:  # The panel trains every parameter.
-        frozen = block.frozen.data
-        del block.frozen
-        block.register_buffer("frozen", frozen)
+    model, twin, rank = Probe(), with_frozen_as_buffers(Probe()), dist.get_rank()
+    trained = list(twin.parameters())
     optimizer = fsdp_lowrank.wrap(model, **settings)
     threads = ThreadedNodes(twin, [{"params": trained}], read_settings(settings), nodes=4)
     for step in range(steps):

@@ -15,6 +15,7 @@ from lowrank_core.planning.syncs import LAST_AVERAGE_BITS
 from lowrank_tools.training.audit import whole_weights
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
+from tests.layouts import with_frozen_as_buffers
 
 ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "betas": (0.9, 0.95)}
 LOCAL = {"local_steps": 3, "sync_delay": 2, "max_grad_norm": 1.0, "outer_lr": 0.8, "outer_momentum": 0.6}
@@ -40,11 +41,7 @@ def is_same_everywhere(weights):
 
 def simulate(steps, nodes, rule, bits, wire_bits, ends):
     """In fp64, with a budget of `bits`. Returns the shared weights, and this rank's node's own."""
-    model = Probe().double()
-    for block in model.blocks:  # The simulation trains every parameter.
-        frozen = block.frozen.data
-        del block.frozen
-        block.register_buffer("frozen", frozen)
+    model = with_frozen_as_buffers(Probe().double())
     hidden = [param for name, param in model.named_parameters() if param.ndim > 1 and "blocks" in name]
     rest = [param for param in model.parameters() if param not in set(hidden)]
     options = LOCAL | {"wire_bits": wire_bits}

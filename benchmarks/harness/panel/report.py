@@ -44,18 +44,14 @@ def workloads(results: Ledger) -> None:
 
 def rule(name: str, results: Ledger) -> None:
     adamw = _baselines(results)
-    runs = {workload: studies.with_rule(results, run, name) for workload, run in adamw.items()}
-    publish(f"quality: {name}", _table_of_rule(results, runs, adamw))
+    means = _publish_rule(results, f"quality: {name}", name, adamw)
     largest = max(results[run]["parameters"] for run in adamw.values())
-    means = [mean_of(list(_comparisons(results, runs, adamw, bits).values())) for bits in BUDGETS]
     for_the_planner.record([Measurement(name, None, None, mean.bits, mean.gap, largest) for mean in means])
 
 
 def held_out(results: Ledger) -> None:
     """Run this only for defaults that have been fixed."""
-    adamw = {name: tuned_adamw(results, start) for name, start in HELD_OUT.items()}
-    runs = {workload: studies.with_rule(results, run, "adam") for workload, run in adamw.items()}
-    publish("quality: held out", _table_of_rule(results, runs, adamw))
+    _publish_rule(results, "quality: held out", "adam", _baselines(results, HELD_OUT))
 
 
 def prototype(results: Ledger) -> None:
@@ -77,33 +73,33 @@ def prototype(results: Ledger) -> None:
 def ceilings(results: Ledger) -> None:
     rows = []
     for name, adamw in _baselines(results).items():
-        tuned = studies.tuned_entries(results, adamw, list(studies.CEILINGS))
+        tuned = studies.tuned_entries(results, adamw, studies.CEILINGS)
         rows.append({"Workload": name} | {label: str(compare(results, run, adamw)) for label, run in tuned})
     publish("quality: ceilings", markdown(rows))
 
 
-def _baselines(results: Ledger) -> dict[str, Run]:
-    return {name: tuned_adamw(results, start) for name, start in TUNING.items()}
+def _baselines(results: Ledger, starts: dict[str, Run] = TUNING) -> dict[str, Run]:
+    return {name: tuned_adamw(results, start) for name, start in starts.items()}
 
 
-def _comparisons(
-    results: Ledger, runs: dict[str, Run], adamw: dict[str, Run], bits: float | None
-) -> dict[str, Comparison]:
-    return {name: compare(results, replace(run, bits=bits), adamw[name], seeds_of(run)) for name, run in runs.items()}
-
-
-def _table_of_rule(results: Ledger, runs: dict[str, Run], adamw: dict[str, Run]) -> str:
+def _publish_rule(results: Ledger, table: str, rule: str, adamw: dict[str, Run]) -> list[Comparison]:
+    """Return the mean over the workloads, at each budget."""
+    runs = {name: studies.with_rule(results, run, rule) for name, run in adamw.items()}
     rows = {name: {"Workload": name} for name in (*runs, MEAN)}
-    sent = []
+    sent, means = [], []
     for bits, headings in COLUMNS.items():
-        found = _comparisons(results, runs, adamw, bits)
+        found = {
+            name: compare(results, replace(run, bits=bits), adamw[name], seeds_of(run)) for name, run in runs.items()
+        }
         tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in runs}
         sent.append(" to ".join(f"{end(each.bits for each in found.values()):.2f}" for end in (min, max)))
         found[MEAN], tokens[MEAN] = mean_of(list(found.values())), fmean(tokens.values())
+        means.append(found[MEAN])
         for name, row in rows.items():
             row.update(zip(headings, (str(found[name]), f"{found[name].lag:+.1%}", f"{tokens[name]:+.0%}")))
     note = f"\nBits sent for a parameter in a step: {sent[0]} at the default budget, and {sent[1]} at the other.\n"
-    return markdown(list(rows.values())) + note
+    publish(table, markdown(list(rows.values())) + note)
+    return means
 
 
 def widths(results: Ledger) -> None:

@@ -1,7 +1,7 @@
 """The panel, and which runs each table of the quality benchmark is made of."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -149,9 +149,8 @@ def ranks_as_of_7b(width: int) -> dict[str, int]:
     return {key: width * rank_cap(WIDTH_OF_7B, growth) // WIDTH_OF_7B for key, growth in growths.items()}
 
 
-def tuned_entries(results: Ledger, adamw: Run, names: Sequence[str] = tuple(ENTRIES)) -> Iterator[tuple[str, Run]]:
+def tuned_entries(results: Ledger, adamw: Run, entries: Mapping[str, Entry] = ENTRIES) -> Iterator[tuple[str, Run]]:
     """Each has the same number of trials at each budget."""
-    for name in names:
-        entry = (ENTRIES | CEILINGS)[name]
+    for name, entry in entries.items():
         for bits in entry.budgets:
             yield name, search(results, replace(_first_trial(adamw, entry), bits=bits), entry.knobs, RIVAL_TRIALS)

@@ -14,8 +14,6 @@ class Constants:
     """The share of a matrix's bits that turns its bases."""
     pull: float = 0.7
     """How far a correlation moves a basis."""
-    table_share: float = 1.0
-    """The bits of a vocabulary's table, for each weight, relative to those of other matrices."""
     urgency: float = 0.5
     """A tile is sent at a rate in proportion to this power of its variance."""
     token_urgency: float = 0.4

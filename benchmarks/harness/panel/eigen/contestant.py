@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowrank_core.method.clipping import clip_factor
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.planning.budget import DEFAULT_BITS_PER_PARAMETER, NORM_BITS
 
-from ..contestant import Contestant, LossOf, Run
+from ..clipped_nodes import ClippedNodes
+from ..contestant import Run
 from ..wire import average, wire_bytes
 from ..workload import Groups
 from .constants import Constants
@@ -37,7 +37,7 @@ class Kind(NamedTuple):
         return self.group == EMBEDDINGS and self.rows > self.columns
 
 
-class Eigen(Contestant):
+class Eigen(ClippedNodes):
     """It pays for lowrank's sketch of the norm, but is told the exact one."""
 
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
@@ -61,31 +61,24 @@ class Eigen(Contestant):
         """AdamW holds all groups, but only vectors are given a gradient."""
         return [torch.optim.AdamW(groups, fused=True)]
 
-    def train_step(self, loss_of: LossOf, batch: Tensor) -> None:
-        self.steps += 1
-        gradients = self.gradients_by_node(loss_of, batch)
-        norm = nn.utils.get_total_norm([by_node.mean(0) for by_node in gradients.values()])
-        factor = clip_factor(float(norm), self.max_grad_norm)
-        with torch.no_grad():
-            for kind, params in self.members.items():
-                stacked = [gradients[param].view(self.run.nodes, -1, kind.rows, kind.columns) for param in params]
-                self._step_stack(kind, torch.cat(stacked, 1).mul_(factor))
-            for param, residuals in self.vector_residuals.items():
-                mean, sent = average(residuals.add_(gradients[param].flatten(1), alpha=factor), VECTOR_BITS)
-                residuals -= sent
-                param.grad = mean.reshape_as(param)
-        self.step_optimizers()
+    def exchange(self, gradients: dict[Tensor, Tensor], factor: float) -> None:
+        for kind, params in self.members.items():
+            stacked = [gradients[param].view(self.run.nodes, -1, kind.rows, kind.columns) for param in params]
+            self._step_stack(kind, torch.cat(stacked, 1).mul_(factor))
+        for param, residuals in self.vector_residuals.items():
+            mean, sent = average(residuals.add_(gradients[param].flatten(1), alpha=factor), VECTOR_BITS)
+            residuals -= sent
+            param.grad = mean.reshape_as(param)
         self.bytes_sent = self.steps * self.fixed_bytes + sum(stack.bits_sent for stack in self.stacks.values()) / 8
 
     def _share_out(self, bits: float) -> dict[Kind, Stack]:
         numels = {kind: sum(param.numel() for param in params) for kind, params in self.members.items()}
-        shares = {kind: self.constants.table_share if kind.is_table else 1.0 for kind in numels}
-        bits_a_weight = bits / sum(shares[kind] * numel for kind, numel in numels.items())
+        bits_a_weight = bits / sum(numels.values())
         stacks = {}
         for kind, numel in numels.items():
             each = kind.rows * kind.columns
-            shape, own_bits = (numel // each, kind.rows, kind.columns), bits_a_weight * shares[kind] * each
-            stacks[kind] = Stack(shape, self.run.nodes, kind.is_table, own_bits, self.constants)
+            shape = numel // each, kind.rows, kind.columns
+            stacks[kind] = Stack(shape, self.run.nodes, kind.is_table, bits_a_weight * each, self.constants)
         return stacks
 
     def _step_stack(self, kind: Kind, gradients: Tensor) -> None:

@@ -48,6 +48,8 @@ class Stack:
         self._learn_energies(cores)
         residuals = cores + self.residuals
         arrived = self._send_due(residuals)
+        if self._steps > FIRST_STEPS and self._steps % (ENERGY_EVERY // 2) == 0:
+            self._exchange_energies(self._steps % ENERGY_EVERY // (ENERGY_EVERY // 2))
         momentum, direction = self._precondition(arrived, beta1)
         direction = self.rotate(direction, back=True)
 
@@ -95,9 +97,6 @@ class Stack:
         mean, sent = average_signs((flat.gather(2, everyones) / spreads).flatten(1))
         flat.scatter_add_(2, everyones, sent.view_as(everyones) * -spreads)
         self.bits_sent += bits_of_signs(len(mean))
-
-        if self._steps > FIRST_STEPS and self._steps % (ENERGY_EVERY // 2) == 0:
-            self._exchange_energies(self._steps % ENERGY_EVERY // (ENERGY_EVERY // 2))
         return torch.zeros_like(flat[0]).scatter_(1, places, mean.view_as(places) * spreads).view_as(self._momentum)
 
     def _precondition(self, arrived: Tensor, beta1: float) -> tuple[Tensor, Tensor]:

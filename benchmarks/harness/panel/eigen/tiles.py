@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lowrank_core.spans import ceil_div, pad_to, round_up
 
+from ..wire import runs_of, second_hop
+
 SIDE = 4
 """Entries are sent in square tiles of this side."""
 BLOCK, SCALE_BITS = 128, 8
@@ -55,16 +57,10 @@ def average_signs(values: Tensor) -> tuple[Tensor, Tensor]:
     Each node averages a run, and keeps what it rounds off the mean. Its own term of that run never crosses the link, so
     it is not rounded: it holds those remainders, which are too large for a sign.
     """
-    sent, nodes = signs(values), len(values)
-    length = round_up(ceil_div(values.shape[1], nodes), BLOCK)
-    runs = [slice(node * length, (node + 1) * length) for node in range(nodes)]
+    sent, runs = signs(values), runs_of(values, BLOCK)
     for node, run in enumerate(runs):
         sent[node, run] = values[node, run]
-    exact = sent.mean(0)
-    mean = signs(exact)
-    for node, run in enumerate(runs):
-        sent[node, run] -= nodes * (exact[run] - mean[run])
-    return mean, sent
+    return second_hop(sent, runs, signs), sent
 
 
 def signs(values: Tensor) -> Tensor:
