@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -48,7 +49,11 @@ def test_a_command_that_will_not_stop_is_killed_with_its_children_and_its_output
     stubborn = Command(["bash", "-c", "trap '' INT; sleep 600 & echo $!; wait"])
     status, printed = capture_until(time.monotonic() + 1, [stubborn])
     assert status is None
-    assert not psutil.pid_exists(int(printed)) or psutil.Process(int(printed)).status() == psutil.STATUS_ZOMBIE
+    give_up_at = time.monotonic() + 60  # A process that has been killed still needs its turn on a core to end.
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(printed)).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < give_up_at, "The child is still running."
+            time.sleep(0.05)
 
 
 @pytest.mark.slow
