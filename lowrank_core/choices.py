@@ -4,7 +4,11 @@ import pkgutil
 from typing import Any
 
 CHOICES: dict[str, dict[str, Any]] = {
-    "rule": {"adam": "lowrank_core.rules.adam:Adam", "muon": "lowrank_core.rules.muon:Muon"},
+    "rule": {
+        "adam": "lowrank_core.rules.adam:Adam",
+        "eigen": "lowrank_core.rules.adam:Adam",  # For what it leaves dense. Its matrices have a batch of their own.
+        "muon": "lowrank_core.rules.muon:Muon",
+    },
     "codec": {"levels": "lowrank_core.codecs.levels:Levels"},
     "link": {"process_group": "lowrank_core.links.process_group:ProcessGroupLink"},
 }

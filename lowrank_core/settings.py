@@ -186,6 +186,22 @@ def check_muon_options(group: Mapping[str, Any]) -> None:
             raise LowRankError(f"A parameter group's {key!r} is {group[key]!r}. It must be {wanted}.")
 
 
+def check_eigen(settings: Settings) -> None:
+    """Refuse what the eigen rule cannot be combined with."""
+    conflicts = {
+        "'store'": settings.store is not None,
+        "'local_steps'": settings.local_steps is not None,
+        "the preset": settings.preset != "default",
+        "'residual': false": not settings.residual,
+        "'equalize': false": not settings.equalize,
+    }
+    for name in (name for name, is_set in conflicts.items() if is_set):
+        raise LowRankError(
+            f"The rule 'eigen' exchanges at every step, with a residual and whitening of its own, so it does not go "
+            f"with {name}. Remove that, or set 'rule' to 'adam'."
+        )
+
+
 def read_settings(given: Mapping[str, Any]) -> Settings:
     """Check what a user wrote, and fill in the preset and the defaults. `None` stands for the default."""
     types = {field.name: str(field.type) for field in fields(Settings)}

@@ -11,12 +11,13 @@ from typing import Any
 
 PROJECT = Path(__file__).parents[2]
 STEP = (
-    *(f"lowrank_core/{part}/*.py" for part in ("method", "engine", "rules", "strategies/every_step")),
-    *(f"lowrank_core/{name}.py" for name in ("settings", "codecs/levels", "links/message", "links/process_group")),
+    *(f"lowrank_core/{part}/*.py" for part in ("method", "method/eigen", "engine", "rules", "strategies/every_step")),
+    *(f"lowrank_core/{name}.py" for name in ("settings", "links/message", "links/process_group")),
+    *(f"lowrank_core/codecs/{name}.py" for name in ("levels", "signs")),
     *(f"lowrank_core/planning/{name}.py" for name in ("chunks", "schedule")),
 )
 """What decides lowrank's numbers, once the ranks have been chosen."""
-METHOD = (*STEP, "lowrank_core/planning/budget.py", "lowrank_core/planning/selection.py")
+METHOD = (*STEP, *(f"lowrank_core/planning/{name}.py" for name in ("budget", "eigen", "matrix_plans", "selection")))
 
 
 @functools.cache

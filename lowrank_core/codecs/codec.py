@@ -13,10 +13,10 @@ BLOCK = 64
 
 @dataclass(frozen=True)
 class Codec(ABC):
-    """`bits` is the precision that the plan asks for: 2, 4, 8, 16 or 32 for each number.
+    """`bits` is the precision that the plan asks for: 2, 4, 8, 16 or 32 for each number, or 1 under the eigen rule.
 
-    A zero must arrive as a zero, which is how a row that has no gradient is told from one that has little. A block that
-    holds inf or NaN must arrive as one that is not finite.
+    From 2 bits on a zero must arrive as a zero, which is how a row that has no gradient is told from one that has
+    little. A block that holds inf or NaN must arrive as one that is not finite.
     """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The default codec. 2, 4 and 8 bits are levels with one scale a block, and 16 is bfloat16."""
+"""The default codec. 1 bit is a sign; 2, 4 and 8 bits are levels with one scale a block, and 16 is bfloat16."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from . import signs
 from .codec import BLOCK, Codec
 
 SCALE_BYTES = 2
@@ -30,11 +31,15 @@ wire_bytes = LEVELS.size
 
 
 def block_bytes(bits: int) -> int:
+    if bits == 1:
+        return signs.BLOCK_BYTES
     return BLOCK * bits // 8 + (0 if bits in _FLOATS else SCALE_BYTES)
 
 
 def encode(blocks: Tensor, bits: int) -> Tensor:
     """(..., BLOCK) floats -> (..., block_bytes) bytes. A block that holds inf or NaN decodes as non-finite."""
+    if bits == 1:
+        return signs.encode(blocks)
     if bits in _FLOATS:
         return blocks.to(_FLOATS[bits]).contiguous().view(torch.uint8)
     flat = blocks.reshape(-1, BLOCK)
@@ -49,6 +54,8 @@ def encode(blocks: Tensor, bits: int) -> Tensor:
 
 def decode(data: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """(..., block_bytes) bytes -> (..., BLOCK) floats."""
+    if bits == 1:
+        return signs.decode(data, dtype)
     if bits in _FLOATS:
         return _as_floats(data, _FLOATS[bits]).to(dtype)
     scales = _as_floats(data[..., :SCALE_BYTES], torch.bfloat16).to(dtype)

@@ -17,7 +17,7 @@ Placement = Sequence[Sequence[Span]]
 def move(values: Sequence[Tensor], held: Placement, wanted: Placement, group: Group) -> list[Tensor]:
     """This rank's `held` span of each item -> its `wanted` span. At most one collective.
 
-    Every element that is wanted must be held by some rank. The results may be views of `values`.
+    An element that no rank holds is zero. The results may be views of `values`.
     """
     me, ranks, items = position(group), range(size(group)), range(len(values))
     is_there = all(want.overlap(has).length == want.length for each in zip(held, wanted) for has, want in zip(*each))
@@ -29,7 +29,10 @@ def move(values: Sequence[Tensor], held: Placement, wanted: Placement, group: Gr
     runs = [span.within(held[i][me]).of(values[i]) for each in outgoing for i, span in each if span.length]
     arrived = all_to_all(torch.cat(runs) if runs else values[0].new_empty(0), sent, received, group)
 
-    results = [arrived.new_empty(wanted[i][me].length) for i in items]
+    results = []
+    for its_held, its_wanted in zip(held, wanted):
+        is_covered = sum(its_wanted[me].overlap(span).length for span in set(its_held)) == its_wanted[me].length
+        results.append((arrived.new_empty if is_covered else arrived.new_zeros)(its_wanted[me].length))
     places = [span.within(wanted[i][me]).of(results[i]) for each in incoming for i, span in each if span.length]
     if places:
         copy_each(places, arrived.split([len(place) for place in places]))

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from lowrank_core.comm.agreement import gather_json_in
+from lowrank_core.comm.move import move
+from lowrank_core.layout.shard import Shard
 from lowrank_core.layout.taken import TakenGradients
+from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.planning.selection import Parameter
+from lowrank_core.spans import Span
 
 from .engine import Engine
 from .strategy import Fields
@@ -27,6 +31,8 @@ class Kept:
     """Those of them in which it had a gradient."""
     clock: Clock | None
     fields: Fields
+    is_with_owners: bool
+    """Whether its fields lie with the owners of its slabs. Other ranks own those once the parameters change."""
     lengths: dict[str, int] = field(default_factory=dict)
     """For a frozen parameter, the length of each field on the whole node."""
     whole: dict[str, Tensor] = field(default_factory=dict)
@@ -38,7 +44,8 @@ def kept_by(engine: Engine) -> dict[Tensor, Kept]:
     clocks, ranks, kept = engine.strategy.clocks(), engine.plan.ranks, {}
     for shard, fields in engine.fields().items():
         steps, updates = engine.stats.steps - engine.roles[shard.name].missed, int(engine.parts.counts.views[shard])
-        kept[shard.param] = Kept(shard.info, ranks.get(shard.name, 0), steps, updates, clocks.get(shard.name), fields)
+        rank, clock = ranks.get(shard.name, 0), clocks.get(shard.name)
+        kept[shard.param] = Kept(shard.info, rank, steps, updates, clock, fields, _is_with_owners(engine, shard))
     return kept
 
 
@@ -60,7 +67,12 @@ def inherit_state(engine: Engine, kept: Mapping[Tensor, Kept]) -> None:
     """Collective in the node."""
     clocks: dict[str, Clock] = {}
     for shard, fields in engine.fields().items():
-        if (old := kept.get(shard.param)) is None:
+        old = kept.get(shard.param)
+        if _is_with_owners(engine, shard):
+            old = _at_new_owners(engine, old, fields)
+        elif old is not None and old.is_with_owners:
+            old = None  # Its group has another rule now.
+        if old is None:
             continue
         for name in fields.keys() & old.fields.keys():
             fields[name][1].copy_(old.fields[name][1])
@@ -68,6 +80,26 @@ def inherit_state(engine: Engine, kept: Mapping[Tensor, Kept]) -> None:
         clocks |= {shard.name: old.clock} if old.clock else {}
     engine.strategy.resume_clocks(clocks)
     engine.state_changed()
+
+
+def _is_with_owners(engine: Engine, shard: Shard) -> bool:
+    return isinstance(engine.plan.matrices.get(shard.name), EigenPlan)
+
+
+def _at_new_owners(engine: Engine, old: Kept | None, fields: Fields) -> Kept | None:
+    """Return `old` with the spans of `fields`, or None if any rank has nothing to go on. Collective in the node."""
+    topology, spans = engine.layout.topology, None
+    if old is not None and old.is_with_owners and old.fields.keys() >= fields.keys():
+        spans = {name: [old.fields[name][0], span] for name, (span, _) in fields.items()}
+    by_rank = gather_json_in(topology.neighbours, spans)
+    if old is None or None in by_rank:
+        return None
+    moved: Fields = {}
+    for name, (span, new) in fields.items():
+        held, wanted = ([Span(*each[name][which]) for each in by_rank] for which in (0, 1))
+        values = old.fields[name][1].to(engine.layout.device, new.dtype)
+        moved[name] = span, move([values], [held], [wanted], topology.fast)[0]
+    return replace(old, fields=moved)
 
 
 def inherit_gradients(engine: Engine, old: Engine) -> None:

@@ -12,18 +12,21 @@ from lowrank_core.devices import stream_api
 from lowrank_core.layout.shard import Layout, Shard
 
 from .offload import Offload
-from .strategy import RESIDUAL, Fields
+from .strategy import Fields, is_unsent
 
 
 class Mirror:
-    """It has every field but the residual, which is as large as the model and which a run can do without."""
+    """It has every field but the unsent ones, which are as large as the model and which a run can do without."""
 
     def __init__(self, layout: Layout, fields: Mapping[Shard, Fields]) -> None:
         """Collective in the node."""
         self._topology, self._device = layout.topology, layout.device
-        self._keys = [(shard, name) for shard, its_fields in fields.items() for name in its_fields if name != RESIDUAL]
+        self._keys = [(shard, name) for shard, names in fields.items() for name in names if not is_unsent(name)]
         self._shares = [fields[shard][name][1] for shard, name in self._keys]
-        self._lengths = gather_json_in(layout.topology.neighbours, [len(share) for share in self._shares])
+        spans = gather_json_in(layout.topology.neighbours, [fields[shard][name][0] for shard, name in self._keys])
+        self._lengths = [[stop - start for start, stop in of_rank] for of_rank in spans]
+        self._orders = [sorted(range(len(spans)), key=by_rank.__getitem__) for by_rank in zip(*spans)]
+        """For each field, the ranks in the order of their shares."""
         self._buckets = buckets_of([sum(lengths) for lengths in zip(*self._lengths)])
         self._sizes = [[sum(lengths[i] for i in bucket) for lengths in self._lengths] for bucket in self._buckets]
         self._copies: dict[int, Tensor] = {}
@@ -55,6 +58,7 @@ class Mirror:
                 own, *others = runs[place :: len(bucket)]
                 current = self._shares[index].cpu()
                 was_zeroed = own.any() and not current.any()  # The script has done that on all ranks, since the step.
-                whole = torch.cat([current, *others])
+                shares = [current, *others]
+                whole = torch.cat([shares[rank] for rank in self._orders[index]])
                 wholes[self._keys[index]] = whole.zero_() if was_zeroed else whole
         return wholes

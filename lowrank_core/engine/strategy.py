@@ -24,6 +24,11 @@ Fields = dict[str, tuple[Span, Tensor]]
 """Writable, flat views of this rank's part of a parameter's state, by the names that checkpoints give them."""
 
 
+def is_unsent(field: str) -> bool:
+    """Return whether a field holds what its node has not sent yet. Those differ between nodes, and add up."""
+    return field == RESIDUAL or field.startswith("unsent_")
+
+
 class Attempt(ABC):
     """One try at averaging a step's gradients. It changes no state, so it can be thrown away. It is collective."""
 

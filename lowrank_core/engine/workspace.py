@@ -18,7 +18,8 @@ class Workspace:
         self.device, self.dtype, self.node = layout.device, layout.dtype, layout.topology.fast
         self.tactics = devices.tactics_for(layout.device)
         self.offload = Offload(layout.device, offload)
-        self.tensor_cores = self.tactics.cheap_matmuls and wire_bits <= MOST_ROUNDED_BITS
+        self.rounds = wire_bits <= MOST_ROUNDED_BITS
+        self.tensor_cores = self.tactics.cheap_matmuls and self.rounds
         stays_bf16 = self.tensor_cores and layout.gradient_dtype == torch.bfloat16
         self.gradient_dtype = torch.bfloat16 if stays_bf16 else self.dtype
         """What gradients are projected in. Their sums and all state have `dtype`."""

@@ -17,6 +17,8 @@ from lowrank_core.spans import Span, ceil_div, pad_to
 
 Encoded = dict[int, Tensor]
 """For each number of bits, (blocks, bytes)."""
+SIGNS = 1
+"""The number of bits at which a node keeps its own values too, until they have left."""
 
 
 class Rounding(NamedTuple):
@@ -59,6 +61,7 @@ class Message:
         self.reply: Reply | None = None
         self._entries: dict[Hashable, _Entry] = {}
         self._parts: dict[int, list[Tensor]] = {}
+        self._unrounded: list[Tensor] = []
 
     def put(self, key: Hashable, values: Tensor, bits: int) -> None:
         """`values` is (count, ...): `count` tensors, each of which begins a new block."""
@@ -68,6 +71,16 @@ class Message:
         self._entries[key] = _Entry(values.shape, values.dtype, values.device, bits, Span(first, first + len(blocks)))
         if len(blocks):
             self._parts.setdefault(bits, []).append(self.codec.encode(blocks, bits))
+        if len(blocks) and bits == SIGNS:
+            self._unrounded.append(blocks.bfloat16())
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def take_unrounded(self) -> Tensor | None:
+        """Return the values (blocks, BLOCK) of the blocks that go as signs, if there are any, and let go of them."""
+        parts, self._unrounded = self._unrounded, []
+        return torch.cat(parts) if parts else None
 
     def encoded(self) -> Encoded:
         self._parts = {bits: [torch.cat(parts)] if parts[1:] else parts for bits, parts in self._parts.items()}

@@ -16,13 +16,13 @@ from torch import Tensor
 from lowrank_core.codecs.codec import Codec
 from lowrank_core.comm.background import Background
 from lowrank_core.comm.topology import Topology
-from lowrank_core.devices import download, host_buffer
+from lowrank_core.devices import download, host_buffer, used_on_this_stream
 from lowrank_core.errors import LostPeer
 from lowrank_core.log import phase
 from lowrank_core.spans import Span, ceil_div
 
 from .link import CHANNELS, Link, Transfer
-from .message import Encoded, Message, Reply, Rounding
+from .message import SIGNS, Encoded, Message, Reply, Rounding
 
 LARGEST_TEAM = 16
 """More nodes than this average in stages, so that a rank has few connections."""
@@ -61,7 +61,8 @@ class ProcessGroupLink(Link):
             stride *= members
 
     def start(self, message: Message, channel: int) -> Transfer:
-        return self._background.submit(partial(self._exchange, message, message.encoded(), channel * TAGS_A_CHANNEL))
+        own, unrounded = message.encoded(), message.take_unrounded()
+        return self._background.submit(partial(self._exchange, message, own, unrounded, channel * TAGS_A_CHANNEL))
 
     def wait(self, transfer: Transfer | None = None) -> None:
         with phase("wait for nodes"), self.waits.running():
@@ -90,7 +91,7 @@ class ProcessGroupLink(Link):
         self._background.wait_for(transfer)
         return True
 
-    def _exchange(self, message: Message, own: Encoded, tag: int) -> None:
+    def _exchange(self, message: Message, own: Encoded, unrounded: Tensor | None, tag: int) -> None:
         if self._device.type != "cpu":
             self.waits.restart()  # The host runs ahead, and until now it was waiting for its own device.
         with phase("exchange"):
@@ -100,7 +101,7 @@ class ProcessGroupLink(Link):
             elif self.nodes == 2:
                 message.reply = self._swap_whole(message, header, own, tag)
             else:
-                message.reply = self._average(message, header, own, self._teams, tag)
+                message.reply = self._average(message, header, own, unrounded, self._teams, tag)
 
     def _swap_whole(self, message: Message, header: Tensor, own: Encoded, tag: int) -> Reply:
         """Two nodes need one hop."""
@@ -112,20 +113,32 @@ class ProcessGroupLink(Link):
         largest = torch.maximum(header, their_header)
         return Reply(largest, range(2), self.node, theirs={bits: blocks[0] for bits, blocks in theirs.items()})
 
-    def _average(self, message: Message, header: Tensor, own: Encoded, teams: Sequence[range], tag: int) -> Reply:
-        """Each member of the first team averages a part, with the later teams, and sends it to all: a ring's bytes."""
+    def _average(
+        self, message: Message, header: Tensor, own: Encoded, unrounded: Tensor | None, teams: Sequence[range], tag: int
+    ) -> Reply:
+        """Each member of the first team averages a part, with the later teams, and sends it to all: a ring's bytes.
+
+        A member's own term of its part never crosses the link, so for signs it takes that from `unrounded`. The term
+        holds what the member has rounded off earlier means, which is too large for a sign.
+        """
         team, later_teams, name, codec = teams[0], teams[1:], message.name, message.codec
         part_blocks = {bits: ceil_div(len(blocks), len(team)) for bits, blocks in own.items()}
         outgoing = self._to_host(header, [_cut(blocks, len(team)) for blocks in own.values()], len(team))
         header, all_terms = self._to_device(self._all_to_all(name, outgoing, team, tag), header, part_blocks, codec)
 
-        part, roundings = {}, []
+        part, roundings, me, unrounded_part = {}, [], team.index(self.node), None
         for bits, terms in all_terms.items():
-            mean = codec.decode(terms, bits, self._dtype).mean(0)
-            part[bits] = codec.encode(mean, bits)
+            decoded = codec.decode(terms, bits, self._dtype)
+            mean = better_mean = decoded.mean(0)
+            if bits == SIGNS and unrounded is not None:
+                own_term = used_on_this_stream(unrounded)[me * len(mean) : (me + 1) * len(mean)]
+                decoded[me, : len(own_term)] = own_term
+                unrounded_part = better_mean = decoded.mean(0)
+            del decoded
+            part[bits] = codec.encode(better_mean, bits)
             roundings.append(Rounding(bits, Span(0, len(mean)), mean - codec.decode(part[bits], bits, self._dtype)))
         if later_teams:
-            later = self._average(message, header, part, later_teams, tag + 2)
+            later = self._average(message, header, part, unrounded_part, later_teams, tag + 2)
             assert later.mean is not None
             header, part = later.header, later.mean
             roundings += later.roundings
@@ -137,7 +150,7 @@ class ProcessGroupLink(Link):
         parts = _unpack(arrived.to(self._device, non_blocking=True), part_blocks, codec)
         means = {bits: blocks.flatten(0, 1)[: len(own[bits])] for bits, blocks in parts.items()}
         for index, (bits, blocks, values) in enumerate(roundings):
-            first = team.index(self.node) * part_blocks[bits]
+            first = me * part_blocks[bits]
             roundings[index] = Rounding(bits, Span(first + blocks.start, first + blocks.stop), values.mul_(len(team)))
         return Reply(header, range(self.nodes), self.node, mean=means, roundings=roundings)
 

@@ -1,6 +1,6 @@
 """Each matrix's rank and refresh rate, and the bytes that they cost. Pure arithmetic on shapes, fixed at the start."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -10,6 +10,8 @@ from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
 from lowrank_core.settings import Settings
 
+from .eigen import eigen_rank, plan_eigen
+from .matrix_plans import MatrixPlan, PublishedPlan
 from .selection import Parameter, select_matrices, select_rules
 
 DEFAULT_BITS_PER_PARAMETER = 32 / 30
@@ -25,74 +27,8 @@ GROWTH, EMBEDDING_GROWTH = 1 / 8, 1 / 2
 """The cap grows by this with each further row. A wide model loses most to the cap in its embeddings and its head."""
 MARGIN = 0.99
 """The rest of a budget pays for the first steps, which refresh everything, and for the checks."""
-OVERSAMPLING = 5
-"""The published recipe's sketches have this many more columns than the rank."""
-
-
-@dataclass(frozen=True)
-class MatrixPlan:
-    """For a matrix whose bases are refreshed in turn, each by a sketch that takes the place of the step's core."""
-
-    rows: int
-    columns: int
-    rank: int
-    refresh_every: int
-    adaptive: bool
-    scale: float
-    bits: int
-    codec: Codec
-    rule: str
-
-    @property
-    def numel(self) -> int:
-        return self.rows * self.columns
-
-    @property
-    def core_bytes(self) -> int:
-        return self.codec.size(self.rank**2, self.bits)
-
-    @property
-    def sketch_width(self) -> int:
-        return self.rank
-
-    @property
-    def sketch_bytes(self) -> tuple[int, int]:
-        """For the left basis and for the right."""
-        left, right = self.rows * self.sketch_width, self.columns * self.sketch_width
-        return self.codec.size(left, self.bits), self.codec.size(right, self.bits)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(self.sketch_bytes)
-
-    @property
-    def average_bytes(self) -> float:
-        return self.core_bytes + (sum(self.sketch_bytes) - 2 * self.core_bytes) / self.refresh_every
-
-    @property
-    def step_scale(self) -> float:
-        """A core has r*r entries to spread over m*n: this gives each weight a step of the size that AdamW's has."""
-        return self.scale * self.numel**0.5 / self.rank
-
-
-class PublishedPlan(MatrixPlan):
-    """For the published recipe, whose refresh sends both sketches twice, besides the core."""
-
-    @property
-    def sketch_width(self) -> int:
-        return min(self.rank + OVERSAMPLING, self.rows, self.columns)
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.core_bytes + 2 * sum(self.sketch_bytes)
-
-    @property
-    def average_bytes(self) -> float:
-        return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every
-
-    @property
-    def step_scale(self) -> float:
-        return self.scale
+VECTOR_BITS, WEIGHTY_SHARE = 8, 0.05
+"""Under the eigen rule, dense gradients go at fewer bits if they would take more than this share of the budget."""
 
 
 @dataclass(frozen=True)
@@ -139,11 +75,12 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
     A matrix stays dense if that takes fewer bytes, unless 'compress' names it.
     """
     stated, bits, codec = settings.budget(element_size), _wire_bits(settings, element_size), codec_of(settings)
-    budget = stated or DEFAULT_BITS_PER_PARAMETER
     candidates, rules = select_matrices(parameters, settings), select_rules(parameters, settings)
 
     @cache  # A large model has hundreds of matrices, of a few shapes.
     def matrix_at(p: Parameter, rule: str, bits_per_parameter: float) -> MatrixPlan:
+        if rule == "eigen":
+            return _eigen_at(p, settings, bits, eigen_rank(p, settings), bits_per_parameter)
         growth = EMBEDDING_GROWTH if p.embedding else GROWTH
         return _plan_matrix(p, rule, settings, bits, p.numel * bits_per_parameter / 8, growth)
 
@@ -153,19 +90,29 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
             matrix = matrix_at(Parameter("", p.shape, p.embedding), rules[p.name], bits_per_parameter)
             if is_forced or matrix.average_bytes < codec.size(p.numel, max(bits, DENSE_BITS)):
                 ranks[p.name] = matrix.rank
-        return plan_with_ranks(parameters, settings, element_size, ranks)
+        return _plan_with(parameters, settings, element_size, ranks, bits_per_parameter)
 
-    allowance = MARGIN * sum(p.numel for p in parameters) * budget / 8
-    smallest = plan_at(0)
+    allowance, smallest = _allowance(parameters, stated), plan_at(0)
     if stated and smallest.average_bytes > allowance:
         raise out_of_reach(settings, smallest.average_bytes / allowance, "leave less dense")
-    if not stated and smallest.fixed_bytes > allowance / 2:
+    return plan_with_ranks(parameters, settings, element_size, _fitted(plan_at, stated, allowance).ranks)
+
+
+def _fitted(plan_at: Callable[[float], Plan], stated: float | None, allowance: float) -> Plan:
+    """Return the largest plan within the allowance. `plan_at` takes the bits for each weight of a matrix."""
+    budget = stated or DEFAULT_BITS_PER_PARAMETER
+    if not stated and plan_at(0).fixed_bytes > allowance / 2:
         return plan_at(budget)  # Much is dense: the default must not starve the matrices to make up for that.
     low, high = 0.0, 2 * budget
     for _ in range(16):
         middle = (low + high) / 2
         low, high = (middle, high) if plan_at(middle).average_bytes <= allowance else (low, middle)
     return plan_at(low)
+
+
+def _allowance(parameters: Sequence[Parameter], stated: float | None) -> float:
+    """Return the bytes of a step."""
+    return MARGIN * sum(p.numel for p in parameters) * (stated or DEFAULT_BITS_PER_PARAMETER) / 8
 
 
 def out_of_reach(settings: Settings, excess: float, other_fix: str) -> LowRankError:
@@ -190,16 +137,39 @@ def rank_cap(side: int, growth: float) -> int:
 def plan_with_ranks(
     parameters: Sequence[Parameter], settings: Settings, element_size: int, ranks: Mapping[str, int]
 ) -> Plan:
-    """A parameter with no rank, or rank 0, stays dense."""
+    """A parameter with no rank, or rank 0, stays dense. The eigen rule's matrices share what the others leave."""
+    plan_at, stated = partial(_plan_with, parameters, settings, element_size, ranks), settings.budget(element_size)
+    smallest = plan_at(0)
+    if all(matrix.rule != "eigen" for matrix in smallest.matrices.values()):
+        return smallest
+    return _fitted(plan_at, stated, _allowance(parameters, stated))
+
+
+def _plan_with(
+    parameters: Sequence[Parameter], settings: Settings, element_size: int, ranks: Mapping[str, int], eigen_bits: float
+) -> Plan:
+    """`eigen_bits` are for each weight of a matrix under the eigen rule, whose rank does not decide its bytes."""
     bits, rules, codec = _wire_bits(settings, element_size), select_rules(parameters, settings), codec_of(settings)
     dense_bits, norm_bits = max(bits, DENSE_BITS), max(bits, NORM_BITS)
     compressed = [p for p in parameters if ranks.get(p.name)]
-    matrices = {p.name: _at_rank(p, rules[p.name], settings, bits, ranks[p.name]) for p in compressed}
-    fixed = sum(codec.size(p.numel, dense_bits) for p in parameters if p.name not in matrices)
+
+    @cache
+    def matrix_of(p: Parameter, rule: str, rank: int) -> MatrixPlan:
+        if rule == "eigen":
+            return _eigen_at(p, settings, bits, rank, eigen_bits)
+        return _at_rank(p, rule, settings, bits, rank)
+
+    matrices = {
+        p.name: matrix_of(Parameter("", p.shape, p.embedding), rules[p.name], ranks[p.name]) for p in compressed
+    }
+    dense, budget = [p.numel for p in parameters if p.name not in matrices], settings.budget(element_size)
+    are_weighty = sum(dense) * dense_bits / 8 > WEIGHTY_SHARE * _allowance(parameters, budget)
+    if are_weighty and not settings.dense and any(matrix.rule == "eigen" for matrix in matrices.values()):
+        dense_bits = max(bits, VECTOR_BITS)
+    fixed = sum(codec.size(numel, dense_bits) for numel in dense)
     if matrices:
         fixed += codec.size(bucket_count(sum(p.numel for p in compressed)), norm_bits)
     all_reduce_bytes = sum(p.numel for p in parameters) * element_size
-    budget = settings.budget(element_size)
     return Plan(matrices, bits, dense_bits, norm_bits, fixed, all_reduce_bytes, rules, codec, budget)
 
 
@@ -221,6 +191,14 @@ def _plan_matrix(
     return at(low)
 
 
+def _eigen_at(parameter: Parameter, settings: Settings, bits: int, rank: int, bits_per_parameter: float) -> MatrixPlan:
+    """Where `rank` is the budget, a matrix gets the bytes that cores and sketches of its rank would take."""
+    allowance = parameter.numel * bits_per_parameter / 8
+    if settings.rank:
+        allowance = _at_rank(parameter, "adam", settings, bits, rank).average_bytes
+    return plan_eigen(parameter, settings, codec_of(settings), rank, allowance)
+
+
 def _at_rank(parameter: Parameter, rule: str, settings: Settings, bits: int, rank: int) -> MatrixPlan:
     every, scale, default_every = settings.refresh_every, settings.scale, REFRESH_EVERY
     if rule != "adam":
@@ -230,4 +208,6 @@ def _at_rank(parameter: Parameter, rule: str, settings: Settings, bits: int, ran
         scale, default_every = settings.embedding_scale, EMBEDDING_REFRESH_EVERY
     adaptive = every is None and not parameter.embedding and rule == "adam"
     kind = PublishedPlan if settings.preset == "tsr-adam" else MatrixPlan
-    return kind(*parameter.matrix_shape, rank, every or default_every, adaptive, scale, bits, codec_of(settings), rule)
+    return kind(
+        *parameter.matrix_shape, rank, every or default_every, adaptive, scale, bits, codec_of(settings), rule, 1
+    )

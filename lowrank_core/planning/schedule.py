@@ -6,7 +6,7 @@ from statistics import fmean
 
 from lowrank_core.method.projection import LEFT, RIGHT
 
-from .budget import MatrixPlan
+from .matrix_plans import MatrixPlan
 
 FIRST_SIDES = (LEFT, RIGHT)
 """The first steps replace the random bases of every matrix. The left sketch tells which rows have a gradient."""

@@ -8,7 +8,7 @@ from math import prod
 from torch import nn
 
 from lowrank_core.errors import LowRankError
-from lowrank_core.settings import Settings
+from lowrank_core.settings import Settings, check_eigen
 
 THIN = 32
 """A matrix with a side shorter than this stays dense: a core would keep little of it and save next to nothing."""
@@ -142,6 +142,8 @@ def select_rules(parameters: Sequence[Parameter], settings: Settings) -> dict[st
 
     def rule_of(p: Parameter) -> str:
         rule = p.rule or settings.rule
+        if rule == "eigen":
+            check_eigen(settings)
         if rule != "muon":
             return rule
         is_wanted = p.is_hidden and not p.embedding if p.use_muon is None else p.use_muon

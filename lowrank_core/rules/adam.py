@@ -11,7 +11,7 @@ from lowrank_core.method.adam import EXP_AVG, EXP_AVG_SQ, Step, adam_direction, 
 from lowrank_core.method.drift import drift, lengthen
 from lowrank_core.method.momentum import BasisChange, Momentum, facing
 from lowrank_core.method.outliers import LARGEST_NORM, longest_adam_step
-from lowrank_core.planning.budget import MatrixPlan
+from lowrank_core.planning.matrix_plans import MatrixPlan
 from lowrank_core.spans import widen
 
 from .cores import Cores, CoreUpdate

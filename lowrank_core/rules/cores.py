@@ -11,7 +11,7 @@ from lowrank_core.engine.node_state import NodeState, State
 from lowrank_core.engine.parts import Parts
 from lowrank_core.layout.shard import Shard
 from lowrank_core.method.momentum import BasisChange, Momentum, shortening
-from lowrank_core.planning.budget import MatrixPlan
+from lowrank_core.planning.matrix_plans import MatrixPlan
 
 from .rule import Hyperparameters
 

@@ -8,7 +8,7 @@ from lowrank_core.binding import Binding
 from lowrank_core.comm.collectives import world_rank
 from lowrank_core.engine.engine import REMAINDER
 from lowrank_core.engine.handover import Kept
-from lowrank_core.engine.strategy import RESIDUAL
+from lowrank_core.engine.strategy import RESIDUAL, is_unsent
 from lowrank_core.layout.shard import Layout, Shard
 from lowrank_core.spans import Span
 
@@ -25,6 +25,7 @@ def save_other_state(binding: Binding) -> tuple[Facts, Tensors]:
         if (kept := binding.frozen.get(shard.param)) is not None:
             counts = {"rank": kept.rank, "steps": kept.steps, "updates": kept.updates, "lengths": kept.lengths}
             frozen[shard.name] = counts | {"clock": kept.clock and stored_clock(kept.clock)}
+            frozen[shard.name]["is_with_owners"] = kept.is_with_owners
             tensors[shard.name] = {field: part(*share) for field, share in kept.fields.items()}
             tensors[shard.name] |= {field: part(Span(0, 0), values) for field, values in kept.whole.items()}
     for param, name in binding.own.names.items():
@@ -50,14 +51,19 @@ def load_other_state(binding: Binding, pieces: Sequence[Piece], facts: Sequence[
 
 
 def _kept(shard: Shard, saved: Facts, pieces: Sequence[Piece], facts: Facts, layout: Layout) -> Kept | None:
-    fields = {}
+    fields, is_with_owners = {}, saved["is_with_owners"]
     for field in pieces[0]["tensors"][shard.name]:
         parts = parts_in(pieces, shard.name, field)
         span = layout.topology.share(saved["lengths"][field])
-        if field in (RESIDUAL, REMAINDER) or "local" in facts:
+        if is_with_owners and field != REMAINDER:
+            if len(pieces) == 1:  # The node's other ranks have the other pieces, or else the same.
+                span = Span(parts[0]["start"], parts[0]["start"] + len(parts[0]["values"]))
+        elif field in (RESIDUAL, REMAINDER) or "local" in facts:
             span = shard.gradient_span if field == RESIDUAL else shard.weight_span
         fields[field] = span, assemble(parts, span, torch.empty(0, dtype=layout.dtype, device="cpu"))
-        if field not in (RESIDUAL, REMAINDER) and not covers(parts, span):
+        if not is_unsent(field) and field != REMAINDER and not covers(parts, span):
             return None
     clock = saved["clock"] and read_clock(saved["clock"])
-    return Kept(shard.info, saved["rank"], saved["steps"], saved["updates"], clock, fields, saved["lengths"])
+    return Kept(
+        shard.info, saved["rank"], saved["steps"], saved["updates"], clock, fields, is_with_owners, saved["lengths"]
+    )

@@ -17,7 +17,7 @@ from lowrank_core.binding import Binding
 from lowrank_core.comm.agreement import gather_json, on_every_rank, require_agreement
 from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.engine.engine import REMAINDER, Engine
-from lowrank_core.engine.strategy import RESIDUAL
+from lowrank_core.engine.strategy import is_unsent
 from lowrank_core.errors import LowRankError
 from lowrank_core.spans import Span
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
@@ -102,10 +102,10 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
 def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:
     engine = binding.engine
     shares = [(shard, field, *share) for shard, fields in engine.fields().items() for field, share in fields.items()]
-    residuals = engine.residuals()
+    unsent = [share for share in shares if is_unsent(share[1])]
     with on_every_rank():
         for shard, field, span, _ in shares:
-            if field not in (RESIDUAL, REMAINDER):
+            if not is_unsent(field) and field != REMAINDER:
                 require_cover(parts_in(pieces, shard.name, field), span, f"the {field} of {shard.name}")
         by_node: dict[int, list[Piece]] = {}
         for piece, fact in zip(pieces, facts):
@@ -113,20 +113,19 @@ def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> 
         readable = [
             node
             for node, its_pieces in by_node.items()
-            if all(covers(parts_in(its_pieces, shard.name, RESIDUAL), shard.gradient_span) for shard in residuals)
+            if all(covers(parts_in(its_pieces, shard.name, field), span) for shard, field, span, _ in unsent)
         ]
     abandon_any_step(binding)
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
 
     for shard, field, span, values in shares:
-        if field != RESIDUAL:
+        if not is_unsent(field):
             values.copy_(assemble(parts_in(pieces, shard.name, field), span, values))
-    for shard, residual in residuals.items():
-        total = torch.zeros_like(residual)  # A piece may hold `residual` itself.
+    for shard, field, span, values in unsent:
+        total = torch.zeros_like(values)  # A piece may hold `values` itself.
         for node in mine:
-            saved = parts_in(by_node.get(node, []), shard.name, RESIDUAL)
-            total.add_(assemble(saved, shard.gradient_span, residual), alpha=weight)
-        residual.copy_(total)
+            total.add_(assemble(parts_in(by_node.get(node, []), shard.name, field), span, values), alpha=weight)
+        values.copy_(total)
     restore_facts(engine, facts[0])
 
 

@@ -31,6 +31,7 @@ LOCAL = {"local_steps": 3, "sync_delay": 2}
 RUNS = {
     "adam": {"rank": 4},
     "muon": {"rank": 4, "rule": "muon"},
+    "eigen": {"rank": 4, "rule": "eigen"},
     "published": {"rank": 4, "preset": "tsr-adam", "embedding_refresh_every": 100},
     "local adam": LOCAL,
     "local muon": LOCAL | {"rule": "muon"},

@@ -17,7 +17,7 @@ from lowrank_core.method.equalize import equalizer
 from lowrank_core.method.momentum import Momentum
 from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
-from lowrank_core.planning.budget import MatrixPlan
+from lowrank_core.planning.matrix_plans import MatrixPlan
 from lowrank_core.planning.schedule import Clock, Schedule
 from lowrank_core.rules.cores import Cores
 from lowrank_core.settings import Settings

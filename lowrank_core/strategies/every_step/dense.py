@@ -9,6 +9,7 @@ from lowrank_core._torch import copy_each
 from lowrank_core.comm.collectives import all_gather, reduce_scatter, size
 from lowrank_core.engine.node_state import NodeState
 from lowrank_core.engine.parts import Parts
+from lowrank_core.engine.strategy import Fields
 from lowrank_core.layout.shard import Shard
 from lowrank_core.rules.rule import Hyperparameters, decay
 from lowrank_core.spans import ceil_div
@@ -21,8 +22,13 @@ class DenseBatch:
         self.shards, self._parts, self._node = shards, parts, parts.workspace.node
         self._rule, self._info = parts.rule_of(shards[0]), shards[0].info
         self.state = NodeState(len(shards), dict.fromkeys(self._rule.moments, (self._info.numel,)), parts.workspace)
-        self.states = [self.state]
         self.share_shape = len(shards), ceil_div(self._info.numel, size(self._node))
+
+    def fields(self) -> list[Fields]:
+        return [self.state.shares(index) for index in range(len(self.shards))]
+
+    def replicated_state(self) -> list[Tensor]:
+        return [self.state.held]
 
     def start(self, factor: float) -> Tensor:
         """Return this rank's even share of the node's gradients, times `factor`. Collective in the node."""

@@ -12,11 +12,11 @@ from lowrank_core.engine.parts import Parts
 from lowrank_core.engine.poll import NO_BALLOT, Ballot, Poll
 from lowrank_core.engine.strategy import Attempt
 from lowrank_core.links.message import Message
-from lowrank_core.log import phase
 from lowrank_core.method.norm_sketch import CountSketch, Hashes
 from lowrank_core.spans import pad_to, round_up
 
-from .compressor import CAPTURED, BasisSearch, Task
+from .batch import CompressedBatch
+from .compressor import CAPTURED, Task
 from .dense import DenseBatch
 from .matrices import MatrixBatch
 
@@ -24,11 +24,13 @@ from .matrices import MatrixBatch
 class MessageLayout(NamedTuple):
     """What every step sends."""
 
-    chunks: Sequence[Sequence[MatrixBatch]]
+    chunks: Sequence[Sequence[CompressedBatch]]
     dense: Sequence[DenseBatch]
     hashes: Hashes
-    first_folds: Mapping[MatrixBatch, int]
+    first_folds: Mapping[CompressedBatch, int]
     """Each batch's place in the sketch of the norm."""
+    sketched: Sequence[MatrixBatch]
+    """The batches that measure what their bases capture."""
 
 
 class Exchange(Attempt):
@@ -39,7 +41,7 @@ class Exchange(Attempt):
         parts: Parts,
         layout: MessageLayout,
         poll: Poll,
-        tasks: dict[MatrixBatch, Task],
+        tasks: dict[CompressedBatch, Task],
         factor: float,
         adapts: bool,
     ) -> None:
@@ -48,7 +50,7 @@ class Exchange(Attempt):
         self.tasks, self.factor = tasks, factor
         self.dense_means: dict[DenseBatch, Tensor] = {}
         self._norm = CountSketch(layout.hashes, parts.workspace.dtype)
-        self._messages: dict[MatrixBatch, Message] = {}
+        self.messages: dict[CompressedBatch, Message] = {}
 
     def send_early(self, chunk: int) -> None:
         self._poll.link.start(self._project(chunk, NO_BALLOT), chunk)
@@ -73,30 +75,19 @@ class Exchange(Attempt):
     def gradients_were_scaled(self, factor: float) -> None:
         self.factor /= factor
         for task in self.tasks.values():
-            assert task.scales is not None
             task.factor = self.factor
-            task.scales.rows.div_(factor)
-
-    def read(self, batch: MatrixBatch) -> tuple[Tensor, Tensor]:
-        return self._messages[batch].read(batch)
+            if task.scales is not None:
+                task.scales.rows.div_(factor)
 
     def _project(self, chunk: int, ballot: Ballot) -> Message:
-        message, sent = self._poll.new_message(f"chunk {chunk}", ballot), self._poll.sent
+        message = self._poll.new_message(f"chunk {chunk}", ballot)
         for batch in self._layout.chunks[chunk]:
-            task, plan, first_fold = self.tasks.get(batch), batch.plan, self._layout.first_folds[batch]
+            task, first_fold = self.tasks.get(batch), self._layout.first_folds[batch]
             if task is None:
                 batch.add_to_norm(self._norm, first_fold)
-                continue
-            with phase("project"):
-                values = batch.start(task, self._norm, first_fold)
-            with phase("encode"):
-                message.put(batch, values, plan.bits)
-            del values
-            self._messages[batch] = message
-            if task.side is None:
-                sent["cores"] += plan.core_bytes * len(batch.shards)
             else:
-                sent["refresh"] += plan.sketch_bytes[task.side] * len(batch.shards)
+                self._poll.sent.update(batch.send(task, message, self._norm, first_fold))
+                self.messages[batch] = message
         return message
 
     def _put_rest(self, message: Message) -> None:
@@ -114,12 +105,12 @@ class Exchange(Attempt):
             put("norm", reduce_scatter(slices, node), plan.norm_bits, "control")
         if self._adapts:
             # Every node has these already, but other devices may round them otherwise, and decisions must not differ.
-            put(CAPTURED, torch.cat([batch.state.padded[CAPTURED] for batch in matrices]), 16, "control")
+            put(CAPTURED, torch.cat([batch.state.padded[CAPTURED] for batch in self._layout.sketched]), 16, "control")
 
     def _search_bases(self) -> None:
         """Make the exchanges that some compressors need before they can project."""
         poll, tasks = self._poll, self.tasks
-        searches: dict[MatrixBatch, BasisSearch] = {b: each for b, task in tasks.items() if (each := b.search(task))}
+        searches = {batch: search for batch, task in tasks.items() if (search := batch.search(task))}
         terms = {batch: next(search) for batch, search in searches.items()}
         while terms:
             message = poll.new_message(f"search for bases {len(poll.messages)}")

@@ -1,21 +1,25 @@
-"""A batch of matrices of one shape, taken through a step by its compressor and its rule."""
+"""A batch of matrices that is sent as cores and sketches, and taken through a step by its compressor and its rule."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
-from lowrank_core.engine.blocks import Block, Blocks, stack_rows
 from lowrank_core.engine.node_state import NodeState
 from lowrank_core.engine.parts import Parts
+from lowrank_core.engine.strategy import RESIDUAL, Fields
 from lowrank_core.layout.shard import Shard
-from lowrank_core.method.norm_sketch import CountSketch, folds_of
-from lowrank_core.planning.budget import MatrixPlan, PublishedPlan
+from lowrank_core.links.message import Message
+from lowrank_core.log import phase
+from lowrank_core.method.norm_sketch import CountSketch
+from lowrank_core.planning.matrix_plans import MatrixPlan, PublishedPlan
 from lowrank_core.rules.cores import CoreUpdate
 from lowrank_core.rules.lifted import LiftedUpdate
 from lowrank_core.rules.rule import Hyperparameters
 
 from .alternating import AlternatingRefresh
+from .batch import CompressedBatch
 from .compressor import Arrival, BasisSearch, Compressor, Task
 from .published import PublishedRefresh
 
@@ -25,59 +29,47 @@ COMPRESSORS: dict[type[MatrixPlan], type[Compressor]] = {
 }
 
 
-class MatrixBatch:
+class MatrixBatch(CompressedBatch):
     def __init__(self, shards: Sequence[Shard], parts: Parts, turn: int) -> None:
         """Collective in the node. `turn` differs between batches, to spread their owners."""
-        layout, workspace, plan = parts.layout, parts.workspace, parts.plan.matrices[shards[0].name]
-        self.shards, self.plan = shards, plan
-        self._gradients, self._workspace = layout.gradients, workspace
-        spans = [layout.node_spans[shard.name] for shard in shards]
-        cut = partial(
-            Blocks, me=layout.topology.local_rank, columns=plan.columns, most_elements=workspace.tactics.block_elements
-        )
-        self._gradient_blocks = cut([each.gradient for each in spans])
-
+        super().__init__(shards, parts)
+        plan, workspace = self.plan, parts.workspace
         kind, names = COMPRESSORS[type(plan)], [shard.name for shard in shards]
+        self.schedule, self.searches_bases = kind.schedule, kind.searches_bases
         update: type[CoreUpdate] = parts.rule_of(shards[0]).in_cores or LiftedUpdate
         self.state = NodeState(len(shards), update.shapes(plan) | kind.shapes(plan), workspace, turn)
         self.compressor = kind(names, plan, parts.settings, self.state, self._gradient_blocks, workspace)
-        self._update = update(shards, self.state, cut([each.weight for each in spans]), parts)
+        self._update = update(shards, self.state, self._blocks([each.weight for each in self._spans]), parts)
         self.states = [self.state, *self._update.own_states]
-
-    @property
-    def folds(self) -> int:
-        """Return how much of the norm's sketch it takes."""
-        return len(self.shards) * folds_of(self.plan.numel)
 
     def search(self, task: Task) -> BasisSearch | None:
         return self.compressor.search(self._gradient_rows, task)
 
-    def start(self, task: Task, norm: CountSketch, first_fold: int) -> Tensor:
-        """Return the node's cores or sketches, on their owners, and add to `norm`. Collective in the node."""
-        return self.compressor.start(partial(self._measured_rows, norm, first_fold), task)
+    def send(self, task: Task, message: Message, norm: CountSketch, first_fold: int) -> Counter[str]:
+        with phase("project"):
+            values = self.compressor.start(partial(self._measured_rows, norm, first_fold), task)
+        with phase("encode"):
+            message.put(self, values, self.plan.bits)
+        if task.side is None:
+            return Counter(cores=self.plan.core_bytes * len(self.shards))
+        return Counter(refresh=self.plan.sketch_bytes[task.side] * len(self.shards))
 
-    def add_to_norm(self, norm: CountSketch, first_fold: int) -> None:
-        for _ in self._measured_rows(norm, first_fold):
-            pass
-
-    def commit(self, task: Task, arrival: Arrival, group: Hyperparameters) -> None:
-        """Write the residual, refresh, and change the weights. Collective in the node."""
-        update, owned = self._update, self.state.collect()
+    def commit(self, task: Task, message: Message, factor: float, group: Hyperparameters) -> None:
+        arrival, update, owned = Arrival(*message.read(self), factor), self._update, self.state.collect()
         cores = self.compressor.commit(self._gradient_rows, task, arrival, owned, update.momentum(owned, group))
         update.apply(owned, cores, group)
         changed = (*update.shapes(self.plan), *self.compressor.changed_fields(task))
         self.state.keep({name: owned[name] for name in changed})
 
-    def _measured_rows(
-        self, norm: CountSketch, first_fold: int, scale: Tensor | None = None
-    ) -> Iterator[tuple[Block, Tensor]]:
-        folds_each = self.folds // len(self.shards)
-        for block, stack in self._gradient_rows(scale):
-            norm.add(stack.flatten(1), block.elements.start, first_fold + block.members.start * folds_each, folds_each)
-            yield block, stack
+    def fields(self) -> list[Fields]:
+        fields = [
+            {name: share for state in self.states for name, share in state.shares(index).items()}
+            for index in range(len(self.shards))
+        ]
+        residual = self.compressor.residual
+        for its_fields, shard, share in zip(fields, self.shards, residual.shares() if residual else ()):
+            its_fields[RESIDUAL] = shard.gradient_span, share
+        return fields
 
-    def _gradient_rows(self, scale: Tensor | None = None) -> Iterator[tuple[Block, Tensor]]:
-        shares = [self._gradients.share(shard.name) for shard in self.shards]
-        for block in self._gradient_blocks:
-            its_scale = None if scale is None else self._gradient_blocks.rows_of(block, scale)
-            yield block, stack_rows(block, shares, self._workspace, its_scale)
+    def replicated_state(self) -> list[Tensor]:
+        return [state.held for state in self.states]

@@ -11,17 +11,20 @@ from torch import Tensor
 from lowrank_core.comm.collectives import world_rank
 from lowrank_core.engine.parts import Parts, Role
 from lowrank_core.engine.poll import Poll
-from lowrank_core.engine.strategy import RESIDUAL, Fields, Strategy, Update
+from lowrank_core.engine.strategy import Fields, Strategy, Update
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.link import CHANNELS
 from lowrank_core.links.process_group import sent_per_byte
 from lowrank_core.log import phase
 from lowrank_core.method.norm_sketch import Hashes, bucket_count, draw_hashes
 from lowrank_core.planning import chunks
+from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.schedule import Clock, Schedule
 
-from .compressor import Arrival, Task
+from .batch import CompressedBatch
+from .compressor import Task
 from .dense import DenseBatch
+from .eigen import EigenBatch
 from .exchange import Exchange, MessageLayout
 from .matrices import MatrixBatch
 
@@ -35,21 +38,23 @@ class EveryStep(Strategy):
         self.link = self.step_link = parts.new_link(CHANNELS if parts.layout.topology.nodes > 1 else 0)
         by_name, infos = {shard.name: shard for shard in parts.shards}, [shard.info for shard in _in_model_order(parts)]
         batches = chunks.make_batches(infos, plan, parts.roles)
-        self.matrices: list[MatrixBatch] = []
+        self.matrices: list[CompressedBatch] = []
         with workspace.arithmetic(exact=True):
             for members in batches:
-                turn = sum(len(batch.shards) for batch in self.matrices)
-                self.matrices.append(MatrixBatch([by_name[each.name] for each in members], parts, turn))
+                turn = sum(len(batch.shards) * batch.plan.slabs for batch in self.matrices)
+                make = EigenBatch if isinstance(plan.matrices[members[0].name], EigenPlan) else MatrixBatch
+                self.matrices.append(make([by_name[each.name] for each in members], parts, turn))
+        self._sketched = [batch for batch in self.matrices if isinstance(batch, MatrixBatch)]
         self.dense = [DenseBatch(shards, parts) for shards in _dense_batches(parts)]
-        self.batches: list[MatrixBatch | DenseBatch] = [*self.matrices, *self.dense]
+        self.batches: list[CompressedBatch | DenseBatch] = [*self.matrices, *self.dense]
 
         count = chunks.chunk_count(plan) if self.link.nodes > 1 else 1
         self.chunks = [[self.matrices[i] for i in chunk.batches] for chunk in chunks.cut(infos, batches, count)]
-        if not any(batch.compressor.searches_bases for batch in self.matrices):
+        if not any(batch.searches_bases for batch in self.matrices):
             self.early_chunks = [frozenset(s.name for b in chunk for s in b.shards) for chunk in self.chunks[:-1]]
         self.limits_spikes = bool(self.matrices) and parts.settings.residual
 
-        kind = self.matrices[0].compressor.schedule if self.matrices else Schedule
+        kind = self.matrices[0].schedule if self.matrices else Schedule
         missed = [self._role(batch.shards).missed for batch in self.matrices]
         self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes, missed)
 
@@ -57,7 +62,8 @@ class EveryStep(Strategy):
         numels = [matrix.numel for matrix in plan.matrices.values()]
         signs, places = draw_hashes(folds[-1], max(numels, default=1), bucket_count(sum(numels)), parts.settings.seed)
         hashes = Hashes(signs.to(workspace.device, workspace.gradient_dtype), places.to(workspace.device))
-        self._message_layout = MessageLayout(self.chunks, self.dense, hashes, dict(zip(self.matrices, folds)))
+        first_folds = dict(zip(self.matrices, folds))
+        self._message_layout = MessageLayout(self.chunks, self.dense, hashes, first_folds, self._sketched)
 
     def new_attempt(self, poll: Poll, factor: float, only_norm: bool) -> Exchange:
         step = self.parts.stats.steps + 1
@@ -65,7 +71,7 @@ class EveryStep(Strategy):
             batch: Task(step - self._role(batch.shards).missed, side, factor, clock)
             for batch, side, clock in zip(self.matrices, self.schedule.sides(step), self.schedule.clocks)
         }
-        adapts = self.schedule.adapts_at(step)
+        adapts = bool(self._sketched) and self.schedule.adapts_at(step)
         return Exchange(self.parts, self._message_layout, poll, {} if only_norm else tasks, factor, adapts)
 
     def apply(self, update: Update) -> None:
@@ -74,8 +80,8 @@ class EveryStep(Strategy):
         for batch, task in exchange.tasks.items():
             stats.refreshes += 0 if task.side is None else len(batch.shards)
             if any(shard not in update.unused for shard in batch.shards):
-                arrival = Arrival(*exchange.read(batch), update.factor)
-                batch.commit(task, arrival, update.groups[self._role(batch.shards).group])
+                group = update.groups[self._role(batch.shards).group]
+                batch.commit(task, exchange.messages[batch], update.factor, group)
         for dense, means in exchange.dense_means.items():
             dense.commit(means.mul_(update.factor / exchange.factor), update.groups[self._role(dense.shards).group])
         self.parts.workspace.offload.end_pass()
@@ -115,18 +121,13 @@ class EveryStep(Strategy):
     def fields(self) -> dict[Shard, Fields]:
         fields: dict[Shard, Fields] = {shard: {} for shard in self.parts.shards}
         for batch in self.batches:
-            for index, shard in enumerate(batch.shards):
-                fields[shard] = {name: share for state in batch.states for name, share in state.shares(index).items()}
-        for matrices in self.matrices:
-            residual = matrices.compressor.residual
-            for shard, share in zip(matrices.shards, residual.shares() if residual else ()):
-                fields[shard][RESIDUAL] = shard.gradient_span, share
+            fields.update(zip(batch.shards, batch.fields()))
         return fields
 
     def replicated_state(self) -> list[Tensor]:
         parts = self.parts
         parts.workspace.offload.wait()
-        tensors = [parts.counts.values, *(state.held for batch in self.batches for state in batch.states)]
+        tensors = [parts.counts.values, *(tensor for batch in self.batches for tensor in batch.replicated_state())]
         if parts.layout.replicated:
             tensors += [shard.weight() for shard in parts.shards]
             tensors += parts.masters.remainders.values()
@@ -136,9 +137,9 @@ class EveryStep(Strategy):
         return self.parts.roles[batch[0].name]
 
     def _adapt(self, captured: list[float]) -> None:
-        shares = dict(zip((shard.name for batch in self.matrices for shard in batch.shards), captured))
+        shares = dict(zip((shard.name for batch in self._sketched for shard in batch.shards), captured))
         self.parts.stats.captured = shares
-        by_batch = [fmean(shares[shard.name] for shard in batch.shards) for batch in self.matrices]
+        by_batch = [fmean(shares.get(shard.name, 1.0) for shard in batch.shards) for batch in self.matrices]
         self.schedule.adapt(by_batch, self.parts.buffers.wire_bytes(self.parts.buffers.changing))
 
     def _check_replicas(self) -> None:
@@ -167,7 +168,7 @@ def _dense_batches(parts: Parts) -> list[list[Shard]]:
     for shard in parts.shards:
         if shard.name not in parts.plan.matrices:
             rule = parts.plan.rules[shard.name]
-            size = shard.info.numel if rule == "adam" else shard.info.shape
+            size = shard.info.numel if rule in ("adam", "eigen") else shard.info.shape
             kinds.setdefault((size, rule, shard.weight().dtype, parts.roles[shard.name]), []).append(shard)
     batches, most_elements = [], min(DENSE_BATCH_ELEMENTS, parts.workspace.tactics.block_elements)
     for members in kinds.values():

@@ -1,0 +1,227 @@
+"""One node's step for a stack of slabs. A slab is a matrix, an expert, or a run of the rows of a very large matrix."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowrank_core.method.adam import EXP_AVG
+from lowrank_core.method.drift import drift
+from lowrank_core.method.momentum import facing
+from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.spans import round_up
+
+from . import energies, frame, tiles, update
+from .frame import Statistics
+from .tiles import SIDE, Due
+
+BASES = ("left_basis", "right_basis")
+ENERGIES = ("row_energy", "column_energy")
+RESIDUAL = "residual"
+SQUARES = ("unsent_row_squares", "unsent_column_squares")
+PRODUCTS = ("unsent_row_products", "unsent_column_products")
+"""A node's sums of `Statistics`, since the side was last refreshed."""
+WAITS, PEAK, LIVE_ROWS, ROW_SQUARES = "tile_waits", "peak_rms", "live_rows", "row_squares"
+
+URGENCY, TOKEN_URGENCY = 0.5, 0.4
+"""An entry is sent at a rate in proportion to this power of its variance."""
+DRIFTING_STEP = 2.1
+"""How many times longer a table's step is while it drifts."""
+
+State = Mapping[str, Tensor]
+"""Fields (b, ...) by the names that checkpoints give them."""
+
+
+@dataclass(frozen=True)
+class Slab:
+    rows: int
+    columns: int
+    rank: int
+    is_table: bool
+    """Whether its rows are tokens. Those have no basis."""
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return 0 if self.is_table else self.rank, self.rank
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Return the shape in the frame, which is padded to whole tiles."""
+        return round_up(self.ranks[LEFT] + self.rows, SIDE), round_up(self.ranks[RIGHT] + self.columns, SIDE)
+
+    @property
+    def tiles(self) -> int:
+        return self.lengths[LEFT] * self.lengths[RIGHT] // SIDE**2
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of its fields."""
+        rows, columns = self.lengths
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys((RESIDUAL, EXP_AVG), self.lengths)
+        shapes |= {WAITS: (rows // SIDE, columns // SIDE), PEAK: (1, 1)}
+        for side, (length, rank) in enumerate(zip(self.lengths, self.ranks)):
+            shapes |= {BASES[side]: (length - rank, rank), ENERGIES[side]: (length,)}
+            shapes |= {SQUARES[side]: (length,), PRODUCTS[side]: (rank, length)}
+        return shapes | dict.fromkeys((LIVE_ROWS, ROW_SQUARES) if self.is_table else (), (rows,))
+
+
+class Refresh(NamedTuple):
+    """A step's refresh of one side's energies and basis."""
+
+    side: int
+    steps_measured: int
+    is_first: bool
+
+
+class Offer(NamedTuple):
+    """What a node sends, or the mean of that over the nodes. Only a refresh has the last two."""
+
+    entries: Tensor
+    """The due tiles, each entry divided by its spread."""
+    energy_changes: Tensor | None = None
+    correlations: Tensor | None = None
+
+
+class Step(NamedTuple):
+    number: int
+    """It is counted from 1."""
+    beta1: float
+    eps: float
+    correction: float
+    """The offer should have had this many times its factor. Where that is over 1, the rest stays in the residual."""
+
+
+class Stack:
+    """It is made anew for each half of a step, since keeping the gradients in the frame would take as much memory."""
+
+    def __init__(self, slab: Slab, state: State, gradients: Sequence[Tensor], factor: float, tiles_a_step: int) -> None:
+        """Large temporaries have the dtype of `gradients`, which are each (m, n) and count `factor` times."""
+        self._slab, self._state, self._tiles_a_step = slab, state, tiles_a_step
+        self._energies = state[ENERGIES[LEFT]], state[ENERGIES[RIGHT]]
+        self._powers = TOKEN_URGENCY if slab.is_table else URGENCY, URGENCY
+        self._bases = {side: state[BASES[side]].to(gradients[0].dtype) for side in (LEFT, RIGHT) if slab.ranks[side]}
+        self._cores = self._into_frame(gradients, factor)
+        self._due = Due(state[WAITS], self._energies, self._powers, tiles_a_step)
+        row_energy = self._energies[LEFT] * state[LIVE_ROWS] if slab.is_table else self._energies[LEFT]
+        self._spreads = self._due.spreads(row_energy, self._energies[RIGHT])
+
+    def offer(self, refresh: Refresh | None) -> Offer:
+        """Return what this node sends. It changes no state."""
+        waiting = self._due.of(self._cores).add_(self._due.of(self._state[RESIDUAL]))
+        entries = (waiting / self._spreads).nan_to_num_(0, 0, 0)  # A row that is not live has no spread.
+        if refresh is None:
+            return Offer(entries)
+        side = refresh.side
+        sums = self._measure(side)
+        sums.squares.add_(self._state[SQUARES[side]])
+        sums.products.add_(self._state[PRODUCTS[side]])
+        measured = sums.squares / refresh.steps_measured
+        changes = energies.changes(measured, self._energies[side], refresh.is_first, keeps_level=side == RIGHT)
+        if side not in self._bases and not refresh.is_first:
+            has_woken = (measured > 0) * energies.LARGEST_RISE
+            changes = changes.where(self._state[LIVE_ROWS] > 0, has_woken)
+        return Offer(entries, changes, frame.correlations(sums) if side in self._bases else None)
+
+    def commit(self, mean: Offer, sent: Tensor, refresh: Refresh | None, step: Step, out: Tensor) -> None:
+        """Change the state, and write the direction (b, m, n), whose RMS is about 1, to `out`.
+
+        `sent` is what arrived of this node's entries.
+        """
+        state, due, spreads = self._state, self._due, self._spreads.mul_(min(step.correction, 1.0))
+        for side in (LEFT, RIGHT):
+            self._add_statistics(side, is_sent=refresh is not None and refresh.side == side)
+        residual = self._cores.add_(state[RESIDUAL])
+        due.write(residual, due.of(residual) - sent * spreads)
+        arrived = torch.zeros_like(residual)
+        due.write(arrived, mean.entries * spreads)
+        due.count_step(state[WAITS])
+        if refresh is not None:
+            assert mean.energy_changes is not None
+            self._follow_energies(mean.energy_changes, refresh, step)
+
+        momentum = state[EXP_AVG].to(residual.dtype)
+        torch.mul(*self._direction(arrived, momentum, step), out=out)
+        if refresh is not None and mean.correlations is not None:
+            self._turn(refresh.side, mean.correlations, residual, momentum)
+        state[RESIDUAL].copy_(residual)
+        if momentum is not state[EXP_AVG]:
+            state[EXP_AVG].copy_(momentum)
+
+    def _into_frame(self, matrices: Sequence[Tensor], factor: float) -> Tensor:
+        cores = matrices[0].new_zeros(len(matrices), *self._slab.lengths)
+        for matrix, place in zip(matrices, self._plain_part(cores)):
+            torch.mul(matrix, factor, out=place)
+        for side, basis in self._bases.items():
+            frame.into_frame(facing(cores, side), basis)
+        return cores
+
+    def _out_of_frame(self, cores: Tensor) -> Tensor:
+        """Return a view of `cores`, which are used up."""
+        for side, basis in self._bases.items():
+            frame.out_of_frame(facing(cores, side), basis)
+        return self._plain_part(cores)
+
+    def _plain_part(self, cores: Tensor) -> Tensor:
+        slab = self._slab
+        return cores.narrow(1, slab.ranks[LEFT], slab.rows).narrow(2, slab.ranks[RIGHT], slab.columns)
+
+    def _measure(self, side: int) -> Statistics:
+        return frame.measure(facing(self._cores, side), self._energies[1 - side], self._slab.ranks[side])
+
+    def _add_statistics(self, side: int, is_sent: bool) -> None:
+        squares, products = self._state[SQUARES[side]], self._state[PRODUCTS[side]]
+        if is_sent and side in self._bases:
+            squares.zero_()
+            products.zero_()
+            return
+        terms = self._measure(side)
+        squares.add_(terms.squares)
+        products.add_(terms.products)
+
+    def _follow_energies(self, mean_changes: Tensor, refresh: Refresh, step: Step) -> None:
+        side, energy = refresh.side, self._energies[refresh.side]
+        if refresh.is_first:
+            factors = energies.first_factors(mean_changes, step.correction)
+        else:
+            factors = energies.later_factors(mean_changes, refresh.steps_measured, step.number)
+        if side not in self._bases:
+            live, is_awake = self._state[LIVE_ROWS], mean_changes > 0
+            if not refresh.is_first:  # A row that comes to life begins at the mean.
+                factors = factors.where(live > 0, (energies.exact_mean(energy) / energy).where(is_awake, 1.0))
+            live.clamp_min_(is_awake.to(live.dtype))
+            # Few nodes may have seen a token, and their word be rounded away. They then say so again.
+            self._state[SQUARES[side]].mul_(1 - live)
+        energies.rescale(energy, factors, keeps_level=side == RIGHT)
+
+    def _direction(self, arrived: Tensor, momentum: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """Move the momentum. Return the direction, and the factors (b, 1, 1) that give it its size."""
+        state, slab, dtype = self._state, self._slab, arrived.dtype
+        row_power = update.TOKEN_WHITENING if slab.is_table else update.WHITENING
+        row_scales = update.whitener(self._energies[LEFT], row_power).to(dtype)[..., None]
+        column_scales = update.whitener(self._energies[RIGHT], update.WHITENING).to(dtype)[:, None]
+        if slab.is_table:
+            # A head that learns the frequencies of tokens has one strong direction, which whitening would starve.
+            drifting = drift(arrived * row_scales, momentum * row_scales)
+            column_scales = column_scales + drifting * (1 - column_scales).clamp_min_(0)
+
+        mean_waits = tiles.mean_waits(self._energies, self._powers, self._tiles_a_step)
+        cores = update.look_ahead(momentum, arrived, mean_waits, step.beta1, step.number)
+        direction = self._out_of_frame(cores.mul_(row_scales).mul_(column_scales))
+        if not slab.is_table:
+            return direction, update.normalizer(direction, slab.rows * slab.columns, state[PEAK], step.eps)
+        update.even_out_tokens(direction, state[ROW_SQUARES][:, : slab.rows], step.number)
+        live_entries = state[LIVE_ROWS].sum(1).clamp_min_(1).mul_(slab.columns)[:, None, None]
+        size = update.normalizer(direction, live_entries, state[PEAK], step.eps)
+        return direction, size.mul_(1 + (DRIFTING_STEP - 1) * drifting)
+
+    def _turn(self, side: int, mean_correlations: Tensor, *carried: Tensor) -> None:
+        """Turn a basis, and take `carried` into the new frame, in place."""
+        basis = self._state[BASES[side]]
+        new = frame.turned(basis, mean_correlations, self._energies[side])
+        rounded = new.to(self._cores.dtype)
+        for cores in carried:
+            frame.out_of_frame(facing(cores, side), self._bases[side])
+            frame.into_frame(facing(cores, side), rounded)
+        basis.copy_(new)
