@@ -13,8 +13,8 @@ from benchmarks.harness.panel.results import open_results
 from benchmarks.harness.tables import RESULTS
 
 PARTS: dict[str, Callable[[Ledger], None]] = {"workloads": report.workloads}
-PARTS |= {rule: partial(report.rule, rule) for rule in ("adam", "muon")}
-PARTS |= {"prototype": report.prototype, "ceilings": report.ceilings, "held-out": report.held_out}
+PARTS |= {rule: partial(report.rule, rule) for rule in ("adam", "eigen", "muon")}
+PARTS |= {"ceilings": report.ceilings, "held-out": report.held_out}
 PARTS |= {"widths": report.widths, "rivals": report.rivals, "settings": report.settings}
 PARTS |= {"local": local_report.rivals, "local-large-batch": local_report.large_batch}
 PARTS |= {"local-planner": local_report.record_for_the_planner}

@@ -27,6 +27,7 @@ from tests.layouts import with_frozen_as_buffers
 
 ADAMW = Run(Workload("llama", 64, "prose", 300, 20, 256), "dense", 3e-3, 1e-2, bf16=False)
 FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32, "Dense SOAP": 32}
+RULES = ("adam", "eigen", "muon")
 ENTRIES = studies.ENTRIES | studies.CEILINGS
 
 
@@ -82,10 +83,10 @@ def distance_of_threads_from_ranks(settings, steps=5):
     return max(float((twin.state_dict()[name] - value).abs().max()) for name, value in model.state_dict().items())
 
 
-@pytest.mark.parametrize("rule", ["adam", "muon"])
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.slow
 def test_four_nodes_on_threads_get_the_very_weights_of_four_ranks(ranks, rule):
-    settings = {"rule": rule, "lr": 0.01, "rank": 5, "wire_bits": 2, "max_grad_norm": 0.3}
+    settings = {"rule": rule, "lr": 0.01, "rank": 5, "wire_bits": None if rule == "eigen" else 2, "max_grad_norm": 0.3}
     assert ranks(4).run(distance_of_threads_from_ranks, settings) == [0.0] * 4
 
 
@@ -167,9 +168,9 @@ def test_every_part_fills_a_table_of_the_docs_and_the_planner_keeps_the_rows_of_
         PARTS[name](results)
     pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     assert all(f"<!-- {name} -->" in pages for name in tables)
-    assert all("+2.00%" in tables[f"quality: {name}"] for name in ("adam", "muon", "prototype", "rivals", "held out"))
+    assert all("+2.00%" in tables[f"quality: {name}"] for name in ("adam", "eigen", "muon", "rivals", "held out"))
     every_step = [row for row in json.loads(planners.read_text()) if not row["local_steps"]]
-    assert [(row["rule"], row["gap"]) for row in every_step] == 2 * [("adam", 0.02)] + 2 * [("muon", 0.02)]
+    assert [(row["rule"], row["gap"]) for row in every_step] == [(rule, 0.02) for rule in sorted(2 * RULES)]
 
 
 def test_widened_matmuls_round_as_the_stock_ones_do_and_leave_no_trace(monkeypatch):

@@ -22,7 +22,12 @@ from lowrank_tools.training.launch import process_group, rank_device
 
 from .python_source import write_source
 
-CONTESTANTS: dict[str, dict[str, Any] | None] = {"AdamW": None, "lowrank": {}, "lowrank, Muon": {"rule": "muon"}}
+CONTESTANTS: dict[str, dict[str, Any] | None] = {
+    "AdamW": None,
+    "lowrank, eigen": {"rule": "eigen"},
+    "lowrank": {},
+    "lowrank, Muon": {"rule": "muon"},
+}
 SETTINGS = {"betas": (0.9, 0.95), "weight_decay": 0.1, "max_grad_norm": 1.0}
 PLANNED_SHARE = 0.8
 """Of the time that is left once the pace is known."""

@@ -21,7 +21,12 @@ TOKENS, SEQUENCE_LENGTH = 16384, 2048
 WARM_UP, CYCLE = 3, 6
 CASES = [("1b", 1, 1), ("7b", 4, 8)]
 """Model, nodes and ranks a node."""
-LAYOUTS = {"FSDP2": ("fsdp2", "adam"), "ZeRO": ("zero", "adam"), "FSDP2, Muon": ("fsdp2", "muon")}
+LAYOUTS = {
+    "FSDP2": ("fsdp2", "adam"),
+    "ZeRO": ("zero", "adam"),
+    "FSDP2, eigen": ("fsdp2", "eigen"),
+    "FSDP2, Muon": ("fsdp2", "muon"),
+}
 
 
 def table(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:

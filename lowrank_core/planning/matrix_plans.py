@@ -1,10 +1,11 @@
 """What one matrix sends under each kind of compression, and the bytes that this takes."""
 
 from dataclasses import dataclass
+from math import prod
 
 from lowrank_core.codecs.codec import Codec
 from lowrank_core.method.eigen import energies
-from lowrank_core.method.eigen.slab import Slab
+from lowrank_core.method.eigen.slab import ROUNDED_FIELDS, Slab
 from lowrank_core.method.eigen.tiles import SIDE
 from lowrank_core.method.projection import LEFT, RIGHT
 
@@ -102,6 +103,13 @@ class EigenPlan(MatrixPlan):
     @property
     def step_scale(self) -> float:
         return self.scale * (EMBEDDING_STEP_RMS if self.is_embedding else STEP_RMS)
+
+    def state_bytes(self, rounds: bool) -> dict[str, int]:
+        """Return the size of each field on a node. `rounds` says whether the wire has 8 bits or fewer."""
+        return {
+            name: self.slabs * prod(shape) * (2 if rounds and name in ROUNDED_FIELDS else 4)
+            for name, shape in self.slab.shapes.items()
+        }
 
     def energy_bits(self, is_first: bool) -> int:
         return max(self.bits, energies.FIRST_BITS if is_first else energies.BITS)

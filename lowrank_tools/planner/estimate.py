@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from lowrank_core.codecs.levels import ENCODING_BYTES
 from lowrank_core.engine.workspace import MOST_ROUNDED_BITS
 from lowrank_core.links.process_group import hops, sent_per_byte
+from lowrank_core.method.eigen.slab import LARGE_FIELDS
 from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.chunks import chunk_count, cut, make_batches
+from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.schedule import PEAK
 from lowrank_core.planning.store_traffic import REQUESTS_IN_A_ROW, snapshot_bytes, store_traffic
 from lowrank_core.planning.syncs import SyncPlan, plan_syncs
@@ -279,16 +281,20 @@ class Workload:
         return 4 * self.shape.numel * (self.element_size < 4)
 
     def _state(self, plan: Plan, settings: Settings) -> _State:
-        matrices = plan.matrices.values()
+        matrices = [m for m in plan.matrices.values() if not isinstance(m, EigenPlan)]
+        in_frames = [m for m in plan.matrices.values() if isinstance(m, EigenPlan)]
         compressed = sum(m.numel for m in matrices)
         numbers = sum((m.rows + m.columns + 2 * m.rank) * m.rank for m in matrices)
-        numbers += 2 * (self.shape.numel - compressed) + sum(
-            m.numel - 2 * m.rank**2 for m in matrices if m.rule == "muon"
-        )
-        large = 4 * compressed * settings.residual + self._masters
+        numbers += 2 * (self.shape.numel - sum(m.numel for m in plan.matrices.values()))
+        numbers += sum(m.numel - 2 * m.rank**2 for m in matrices if m.rule == "muon")
+        small, large = 4 * numbers, 4 * compressed * settings.residual + self._masters
+        for matrix in in_frames:
+            sizes = matrix.state_bytes(rounds=plan.bits <= MOST_ROUNDED_BITS)
+            large += sum(size for name, size in sizes.items() if name in LARGE_FIELDS)
+            small += sum(size for name, size in sizes.items() if name not in LARGE_FIELDS)
         if settings.offload:
-            return _State(4 * numbers, large, OFFLOAD_TRIPS * large)
-        return _State(4 * numbers + large, 0, 0)
+            return _State(small, large, OFFLOAD_TRIPS * large)
+        return _State(small + large, 0, 0)
 
     def _local_state(self, plan: SyncPlan, settings: Settings) -> _State:
         own = sum(p.numel * (4 if p.name in plan.muon else 8) for p in self.shape.parameters) + self._masters

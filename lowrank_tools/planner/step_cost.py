@@ -4,12 +4,15 @@ The rates are those that `python -m benchmarks.step_counts` counts on the engine
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from lowrank_core.devices import ACCELERATOR
 from lowrank_core.method import muon
+from lowrank_core.method.eigen.tiles import SIDE
 from lowrank_core.planning.budget import Plan
 from lowrank_core.planning.chunks import make_batches
+from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.selection import Parameter
 from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.rules.lifted import matrices_a_round
@@ -42,6 +45,13 @@ THIN_OPERATIONS, FP64_OPERATIONS = 4.6, 3
 MUON_MEMORY, MUON_RECEIVED = 190, 4
 """Bytes for each element of this rank's share of Muon's matrices."""
 MUON_KERNELS_A_ROUND, MUON_COLLECTIVES_A_ROUND = 60, 2
+EIGEN_MEMORY, EIGEN_MEMORY_FOR_SHARING, EIGEN_MEMORY_FOR_ROUNDING, EIGEN_RECEIVED = 210, 37, 10, 5
+"""Bytes for each entry of this rank's slabs, in their frames."""
+EIGEN_MEMORY_FOR_SENDING = 142
+"""More bytes for each entry that is due."""
+EIGEN_OPERATIONS = 39
+"""For each entry, times the rank."""
+EIGEN_KERNELS_A_ROUND, EIGEN_KERNELS_A_MATRIX, EIGEN_KERNELS_AN_ENTRY, EIGEN_COLLECTIVES_A_BATCH = 330, 8, 5e-7, 3
 LOCAL_ADAM_MEMORY, LOCAL_KERNELS_A_PARAMETER = 110, 12
 
 
@@ -58,7 +68,13 @@ class StepCost(NamedTuple):
 def step_cost(parameters: Sequence[Parameter], plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
     """The busiest rank's mean over steps. `rounded_weights` is for 16-bit shards with fp32 masters, as in ZeRO."""
     batches = make_batches(parameters, plan, {})
-    costs = _compressing(batches, plan, node_size, rounded_weights), _orthogonalizing(batches, plan, node_size)
+    costs, sketched = [_orthogonalizing(batches, plan, node_size)], []
+    for members in batches:
+        if isinstance(matrix := plan.matrices[members[0].name], EigenPlan):
+            costs.append(_in_frames(matrix, len(members), node_size, rounded_weights))
+        else:
+            sketched.append(members)
+    costs.append(_compressing(sketched, plan, node_size, rounded_weights))
     return StepCost(*map(sum, zip(*costs)))
 
 
@@ -84,8 +100,38 @@ def largest_encoding(parameters: Sequence[Parameter], plan: Plan, node_size: int
     """
     if isinstance(plan, SyncPlan):
         return ceil_div(max(sum(fragment.span.length for fragment in part) for part in plan.parts), node_size)
-    batches = [(len(members), plan.matrices[members[0].name]) for members in make_batches(parameters, plan, {})]
-    return max((ceil_div(count, node_size) * max(m.rows, m.columns) * m.rank for count, m in batches), default=0)
+    largest = 0
+    for members in make_batches(parameters, plan, {}):
+        matrix = plan.matrices[members[0].name]
+        owned, numbers = (
+            ceil_div(len(members) * matrix.slabs, node_size),
+            max(matrix.rows, matrix.columns) * matrix.rank,
+        )
+        if isinstance(matrix, EigenPlan):  # Its temporaries are as large as a round of its slabs.
+            owned, numbers = min(owned, _slabs_a_round(matrix)), prod(matrix.slab.lengths)
+        largest = max(largest, owned * numbers)
+    return largest
+
+
+def _slabs_a_round(matrix: EigenPlan) -> int:
+    return matrix.slab.count_within(ACCELERATOR.block_elements)
+
+
+def _in_frames(matrix: EigenPlan, count: int, node_size: int, rounded_weights: bool) -> StepCost:
+    """Return the cost of a batch under the eigen rule. The node waits for the rank that owns most of its slabs."""
+    slab, owned, shares = matrix.slab, ceil_div(count * matrix.slabs, node_size), node_size > 1
+    entries, rounds = owned * prod(slab.lengths), ceil_div(owned, _slabs_a_round(matrix))
+    memory = EIGEN_MEMORY + shares * EIGEN_MEMORY_FOR_SHARING + rounded_weights * EIGEN_MEMORY_FOR_ROUNDING
+    bases = sum(length * rank for length, rank in zip((slab.rows, slab.columns), slab.ranks))
+    return StepCost(
+        kernels=EIGEN_KERNELS_A_ROUND * rounds + EIGEN_KERNELS_A_MATRIX * count + EIGEN_KERNELS_AN_ENTRY * entries,
+        node_collectives=shares * EIGEN_COLLECTIVES_A_BATCH,
+        memory_bytes=memory * entries + EIGEN_MEMORY_FOR_SENDING * owned * matrix.tiles * SIDE**2,
+        node_bytes=EIGEN_RECEIVED * entries * (1 - 1 / node_size),
+        matmul_operations=0,
+        fp64_operations=FP64_OPERATIONS * owned * bases / matrix.refresh_every * slab.rank,
+        bf16_operations=EIGEN_OPERATIONS * entries * slab.rank,
+    )
 
 
 def _newton_schulz(shape: tuple[int, int]) -> float:
@@ -117,7 +163,8 @@ def _orthogonalizing(batches: Batches, plan: Plan, node_size: int) -> StepCost:
 def _compressing(batches: Batches, plan: Plan, node_size: int, rounded_weights: bool) -> StepCost:
     weights = right_bases = owned_bases = sketches = matmuls = fp64 = 0.0
     embeddings = {each.name for members in batches for each in members if each.embedding}
-    for name, matrix in plan.matrices.items():
+    matrices = {each.name: plan.matrices[each.name] for members in batches for each in members}
+    for name, matrix in matrices.items():
         share = matrix.rows * matrix.columns / node_size
         # Embeddings are too few to be shared out evenly, and the node waits for the rank that owns one.
         owned = ceil_div(len(embeddings), node_size) / len(embeddings) if name in embeddings else 1 / node_size
@@ -136,7 +183,7 @@ def _compressing(batches: Batches, plan: Plan, node_size: int, rounded_weights: 
 
     shares = node_size > 1
     kernels: float = len(batches) * (KERNELS_A_BATCH + shares * KERNELS_FOR_SHARING)
-    kernels += len(plan.matrices) * (KERNELS_A_MATRIX + rounded_weights * KERNELS_FOR_ROUNDING)
+    kernels += len(matrices) * (KERNELS_A_MATRIX + rounded_weights * KERNELS_FOR_ROUNDING)
     return StepCost(
         kernels=kernels,
         node_collectives=shares * (COLLECTIVES_A_BATCH * len(batches) + OTHER_COLLECTIVES),

@@ -72,7 +72,9 @@ class Follower:
             rows = gradients[shard.name].view(self.nodes, plan.rows, plan.columns)
             parts = F.pad(rows, (0, 0, 0, plan.slabs * plan.slab.rows - plan.rows)).chunk(plan.slabs, 1)
             steps = zip(slabs, parts, whole_field(engine, shard, WAITS) == 0)
-            direction = torch.cat([slab.direction(part, due, sides[shard], forecast, clip) for slab, part, due in steps])
+            direction = torch.cat(
+                [slab.direction(part, due, sides[shard], forecast, clip) for slab, part, due in steps]
+            )
             size = self.settings.lr * (0.37 * 1.3 if shard.info.embedding else 0.83 * 0.9)
             weight.mul_(1 - self.settings.lr * self.settings.weight_decay)
             weight.sub_(direction[: plan.rows].view_as(weight), alpha=size)

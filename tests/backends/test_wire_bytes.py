@@ -12,10 +12,9 @@ from tests.layouts import DISTINCT
 MODEL, STEPS = "tiny", 12
 
 
-def traffic(cluster, backend, node_size=None, dense=False) -> Traffic:
-    return measure(
-        cluster, Setup(backend, {"node_size": node_size, "max_grad_norm": 1.0}, dense), MODEL, 2 if dense else STEPS
-    )
+def traffic(cluster, backend, node_size=None, dense=False, **settings) -> Traffic:
+    setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 1.0} | settings, dense)
+    return measure(cluster, setup, MODEL, 2 if dense else STEPS)
 
 
 @pytest.mark.parametrize(("nodes", "node_size"), [(2, 1), (3, 1), (2, 2)])
@@ -24,6 +23,15 @@ def traffic(cluster, backend, node_size=None, dense=False) -> Traffic:
 def test_own_count_and_plan_agree_with_the_kernel(machines, backend, nodes, node_size):
     measured = traffic(machines(nodes, node_size), backend)
     planned = sent_bytes(describe_model(MODEL), {}, 4, nodes, node_size, backend)
+    assert measured.own == pytest.approx(measured.kernel, rel=0.05)
+    assert planned.total == pytest.approx(measured.kernel, rel=0.05)
+
+
+@pytest.mark.parametrize(("backend", "nodes", "node_size"), [("zero2", 3, 1), ("fsdp2", 2, 2)])
+@pytest.mark.slow
+def test_the_eigen_rule_sends_what_it_counts_and_plans(machines, backend, nodes, node_size):
+    measured = traffic(machines(nodes, node_size), backend, rule="eigen")
+    planned = sent_bytes(describe_model(MODEL), {"rule": "eigen"}, 4, nodes, node_size, backend)
     assert measured.own == pytest.approx(measured.kernel, rel=0.05)
     assert planned.total == pytest.approx(measured.kernel, rel=0.05)
 

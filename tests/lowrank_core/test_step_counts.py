@@ -36,7 +36,13 @@ def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "backend", "node_size", "rule"),
-    [("1b", "zero", 4, "adam"), ("1b", "fsdp2", 1, "adam"), ("7b", "fsdp2", 4, "adam"), ("1b", "fsdp2", 2, "muon")],
+    [
+        ("1b", "zero", 4, "adam"),
+        ("1b", "fsdp2", 1, "adam"),
+        ("7b", "fsdp2", 4, "adam"),
+        ("1b", "fsdp2", 2, "muon"),
+        ("1b", "zero", 4, "eigen"),
+    ],
 )
 def test_the_planner_has_the_counts_of_layouts_that_it_was_not_fitted_to(model, backend, node_size, rule):
     counted = Counts.over(count(model, backend, 3, node_size, rule), fmean)

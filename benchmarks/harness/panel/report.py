@@ -54,22 +54,6 @@ def held_out(results: Ledger) -> None:
     _publish_rule(results, "quality: held out", "adam", _baselines(results, HELD_OUT))
 
 
-def prototype(results: Ledger) -> None:
-    """On one seed. The prototype takes AdamW's hyperparameters as they are, as the default rule does."""
-    adamw = _baselines(results)
-    rows = {name: {"Workload": name} for name in (*adamw, MEAN)}
-    for bits, (heading, _, _) in COLUMNS.items():
-        for label, contestant in (("default rule", "lowrank"), ("prototype", "eigen")):
-            found = {
-                name: compare(results, replace(run, contestant=contestant, bits=bits), run)
-                for name, run in adamw.items()
-            }
-            found[MEAN] = mean_of(list(found.values()))
-            for name, row in rows.items():
-                row[f"{heading}: {label}"] = str(found[name])
-    publish("quality: prototype", markdown(list(rows.values())))
-
-
 def ceilings(results: Ledger) -> None:
     rows = []
     for name, adamw in _baselines(results).items():

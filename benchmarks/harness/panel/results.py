@@ -11,7 +11,6 @@ from lowrank_tools.training.models import lr_factor
 
 from . import local_rivals, rivals
 from .contestant import Contestant, Run
-from .eigen.contestant import Eigen
 from .local_steps import LocalSteps
 from .nodes import Nodes
 from .ours import Ours, settings_of
@@ -22,7 +21,6 @@ from .workload import SEQUENCE_LENGTH, Workload
 CONTESTANTS: dict[str, type[Contestant]] = {
     "dense": Contestant,
     "lowrank": Ours,
-    "eigen": Eigen,
     "powersgd": rivals.PowerSGD,
     "1 bit": rivals.OneBit,
     "2 bits": rivals.TwoBits,
@@ -41,11 +39,6 @@ _SOAP = (f"{_HERE}/soap.py", "lowrank_core/method/adam.py")
 _WIRE = (f"{_HERE}/wire.py", "lowrank_core/codecs/levels.py")
 _OURS = (f"{_HERE}/ours.py", f"{_HERE}/threaded_nodes.py", *STEP)
 _CLIPPED = (f"{_HERE}/clipped_nodes.py", "lowrank_core/method/clipping.py", *_WIRE)
-_EIGEN = (
-    f"{_HERE}/eigen/*.py",
-    *(f"lowrank_core/{name}.py" for name in ("method/drift", "method/norm_sketch", "planning/budget")),
-    *_CLIPPED,
-)
 _RIVALS = (
     f"{_HERE}/rivals.py",
     *(f"lowrank_core/method/{name}.py" for name in ("equalize", "refresh", "adam")),
@@ -59,7 +52,7 @@ _NODES = (
 
 
 def code_of(run: Run) -> str:
-    own = {"dense": (), "lowrank": _OURS, "eigen": _EIGEN}.get(run.contestant, _RIVALS)
+    own = {"dense": (), "lowrank": _OURS}.get(run.contestant, _RIVALS)
     if issubclass(CONTESTANTS[run.contestant], Nodes):
         own = _NODES
     return digest((*_TRAINING, *own, *(_SOAP if run.rule == "soap" else ())))
@@ -83,7 +76,7 @@ def _plan_digest(run: Run) -> str:
     facts: list[object] = [plan.rules, plan.bits, plan.dense_bits, plan.norm_bits, plan.fixed_bytes]
     for name, matrix in plan.matrices.items():
         facts += [name, matrix.rank, matrix.sketch_width, matrix.refresh_every, matrix.adaptive]
-        facts += [f"{matrix.step_scale:.6g}", f"{matrix.average_bytes:.6g}"]
+        facts += [f"{matrix.step_scale:.6g}", f"{matrix.average_bytes:.6g}", matrix.slabs]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
 
 

@@ -70,7 +70,7 @@ _POWERSGD = {"contestant": "powersgd", "beta1": 0.5}
 ENTRIES = {
     "lowrank": Entry({"contestant": "lowrank"}, _RATE_AND_BETA),
     "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon", "muon_momentum": 0.95}, _RATE_AND_MOMENTUM, 2),
-    "The prototype": Entry({"contestant": "eigen"}, _RATE_AND_BETA),
+    "lowrank, eigen": Entry({"contestant": "lowrank", "rule": "eigen"}, _RATE_AND_BETA),
     "PowerSGD": Entry(_POWERSGD, _RATE_AND_BETA),
     "PowerSGD, Muon": Entry(_POWERSGD | {"rule": "muon", "muon_momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
     "PowerSGD, SOAP": Entry(_POWERSGD | {"rule": "soap"}, _RATE_AND_BETA),
@@ -136,9 +136,9 @@ def _first_trial(adamw: Run, entry: Entry) -> Run:
 
 
 def with_rule(results: Ledger, adamw: Run, rule: str, settings: str = "{}") -> Run:
-    """The default rule keeps AdamW's hyperparameters. Muon's looks for the rate of the hidden matrices."""
-    if rule == "adam":
-        return replace(_first_trial(adamw, ENTRIES["lowrank"]), settings=settings)
+    """Muon's rule looks for the rate of the hidden matrices. The others keep AdamW's hyperparameters."""
+    if rule != "muon":
+        return replace(adamw, contestant="lowrank", rule=rule, settings=settings)
     first = replace(_first_trial(adamw, ENTRIES["lowrank, Muon"]), settings=settings)
     return search(results, first, ["lr"], MUON_TRIALS)
 

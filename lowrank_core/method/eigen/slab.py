@@ -24,6 +24,10 @@ SQUARES = ("unsent_row_squares", "unsent_column_squares")
 PRODUCTS = ("unsent_row_products", "unsent_column_products")
 """A node's sums of `Statistics`, since the side was last refreshed."""
 WAITS, PEAK, LIVE_ROWS, ROW_SQUARES = "tile_waits", "peak_rms", "live_rows", "row_squares"
+LARGE_FIELDS = (RESIDUAL, EXP_AVG)
+"""They have a number for every entry, and can be offloaded."""
+ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
+"""They are kept in bf16, unless the wire has 16 bits or more."""
 
 URGENCY, TOKEN_URGENCY = 0.5, 0.4
 """An entry is sent at a rate in proportion to this power of its variance."""
@@ -54,6 +58,10 @@ class Slab:
     @property
     def tiles(self) -> int:
         return self.lengths[LEFT] * self.lengths[RIGHT] // SIDE**2
+
+    def count_within(self, entries: int) -> int:
+        """Return how many slabs are worked on at once, if temporaries should have so many entries."""
+        return max(1, entries // (self.tiles * SIDE**2))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -105,12 +113,14 @@ class Stack:
         self._cores = self._into_frame(gradients, factor)
         self._due = Due(state[WAITS], self._energies, self._powers, tiles_a_step)
         row_energy = self._energies[LEFT] * state[LIVE_ROWS] if slab.is_table else self._energies[LEFT]
-        self._spreads = self._due.spreads(row_energy, self._energies[RIGHT])
+        self._spreads = self._due.spreads(row_energy, self._energies[RIGHT], self._cores.dtype)
 
     def offer(self, refresh: Refresh | None) -> Offer:
         """Return what this node sends. It changes no state."""
         waiting = self._due.of(self._cores).add_(self._due.of(self._state[RESIDUAL]))
-        entries = (waiting / self._spreads).nan_to_num_(0, 0, 0)  # A row that is not live has no spread.
+        entries = waiting.div_(self._spreads)
+        if self._slab.is_table:
+            entries.nan_to_num_(0, 0, 0)  # A row that is not live has no spread.
         if refresh is None:
             return Offer(entries)
         side = refresh.side
@@ -122,20 +132,22 @@ class Stack:
         if side not in self._bases and not refresh.is_first:
             has_woken = (measured > 0) * energies.LARGEST_RISE
             changes = changes.where(self._state[LIVE_ROWS] > 0, has_woken)
-        return Offer(entries, changes, frame.correlations(sums) if side in self._bases else None)
+        return Offer(entries, changes, frame.correlations(sums).to(entries.dtype) if side in self._bases else None)
 
     def commit(self, mean: Offer, sent: Tensor, refresh: Refresh | None, step: Step, out: Tensor) -> None:
         """Change the state, and write the direction (b, m, n), whose RMS is about 1, to `out`.
 
-        `sent` is what arrived of this node's entries.
+        `sent` is what arrived of this node's entries. The stack cannot be used again.
         """
-        state, due, spreads = self._state, self._due, self._spreads.mul_(min(step.correction, 1.0))
+        state, due, spreads = self._state, self._due, self._spreads
+        if step.correction < 1:
+            spreads.mul_(step.correction)
         for side in (LEFT, RIGHT):
             self._add_statistics(side, is_sent=refresh is not None and refresh.side == side)
         residual = self._cores.add_(state[RESIDUAL])
-        due.write(residual, due.of(residual) - sent * spreads)
+        due.write(residual, due.of(residual).addcmul_(sent, spreads, value=-1))
         arrived = torch.zeros_like(residual)
-        due.write(arrived, mean.entries * spreads)
+        due.write(arrived, spreads.mul_(mean.entries))
         due.count_step(state[WAITS])
         if refresh is not None:
             assert mean.energy_changes is not None

@@ -26,10 +26,11 @@ class Due:
 
     def __init__(self, waits: Tensor, energies: tuple[Tensor, Tensor], powers: Powers, count: int) -> None:
         slabs, rows, columns = waits.shape
-        weights = _by_tile(*map(_integer_powers, energies, powers))
-        priorities = weights.mul_(waits.long().add_(1)).flatten(1).mul_(rows * columns)
-        distinct = priorities.sub_(torch.arange(rows * columns, device=waits.device))
-        places = distinct.topk(count, sorted=False).indices.sort().values
+        row_weights, column_weights = map(_integer_powers, energies, powers)
+        weights = _by_tile(row_weights.mul_(rows * columns), column_weights)
+        tie_breaks = torch.arange(rows * columns, 0, -1, device=waits.device).view(rows, columns)
+        priorities = torch.addcmul(tie_breaks, weights, waits.int().add_(1))
+        places = priorities.flatten(1).topk(count, sorted=False).indices.sort().values
         self.index = torch.arange(slabs, device=waits.device)[:, None], places // columns, places % columns
         self.waits = waits[self.index].add_(1)
 
@@ -38,13 +39,16 @@ class Due:
         return as_tiles(cores)[self.index]
 
     def write(self, cores: Tensor, values: Tensor) -> None:
-        as_tiles(cores)[self.index] = values.to(cores.dtype)
+        as_tiles(cores)[self.index] = values
 
-    def spreads(self, row_energy: Tensor, column_energy: Tensor) -> Tensor:
+    def spreads(self, row_energy: Tensor, column_energy: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the standard deviation of what has gathered in each entry during its wait."""
         slabs, rows, columns = self.index
-        of_rows = row_energy.unflatten(1, (-1, SIDE))[slabs, rows].mul_(self.waits[..., None]).sqrt_()
-        of_columns = column_energy.unflatten(1, (-1, SIDE))[slabs, columns].sqrt_()
+        row_roots, column_roots = (
+            each.sqrt().to(dtype).unflatten(1, (-1, SIDE)) for each in (row_energy, column_energy)
+        )
+        of_rows = row_roots[slabs, rows].mul_(self.waits.sqrt()[..., None])
+        of_columns = column_roots[slabs, columns]
         return of_rows[..., None] * of_columns[..., None, :]
 
     def count_step(self, waits: Tensor) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from math import prod
 
 import torch
 from torch import Tensor
@@ -13,9 +12,18 @@ from lowrank_core.engine.strategy import Fields, is_unsent
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.message import Message
 from lowrank_core.log import phase
-from lowrank_core.method.adam import EXP_AVG
 from lowrank_core.method.eigen import energies
-from lowrank_core.method.eigen.slab import BASES, ENERGIES, PRODUCTS, RESIDUAL, Offer, Refresh, Stack, Step
+from lowrank_core.method.eigen.slab import (
+    BASES,
+    ENERGIES,
+    LARGE_FIELDS,
+    RESIDUAL,
+    ROUNDED_FIELDS,
+    Offer,
+    Refresh,
+    Stack,
+    Step,
+)
 from lowrank_core.method.norm_sketch import CountSketch
 from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
@@ -26,11 +34,6 @@ from lowrank_core.spans import Span
 from .batch import CompressedBatch
 from .compressor import Task
 from .slab_owners import SlabOwners
-
-LARGE_FIELDS = (RESIDUAL, EXP_AVG)
-"""They have a number for every entry, and can be offloaded."""
-ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
-"""They are kept in bf16, unless the wire has 16 bits or more."""
 
 
 class EigenBatch(CompressedBatch):
@@ -52,7 +55,7 @@ class EigenBatch(CompressedBatch):
         self.state[ENERGIES[LEFT]].fill_(energies.FIRST_GUESS)
         self.state[ENERGIES[RIGHT]].fill_(1)
         self._draw_bases()
-        self._rounds = list(Span(0, count).blocks(max(1, workspace.tactics.block_elements // prod(slab.lengths))))
+        self._rounds = list(Span(0, count).blocks(slab.count_within(workspace.tactics.block_elements)))
 
     def send(self, task: Task, message: Message, norm: CountSketch, first_fold: int) -> Counter[str]:
         refresh, plan = _refresh_of(task), self.plan

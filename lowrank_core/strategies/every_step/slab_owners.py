@@ -27,7 +27,8 @@ class SlabOwners:
 
     def collect(self, shares: Sequence[Tensor], held: Placement) -> list[Tensor]:
         """Return this rank's slabs, each (rows, columns), from its spans of the flat matrices. Collective."""
-        slab, slabs = self._plan.slab, []
+        slab = self._plan.slab
+        slabs: list[Tensor] = []
         for flat, of_matrix in zip(move(shares, held, self._elements, self._group), self.of_matrices):
             count = self.mine.overlap(of_matrix).length
             slabs += pad_to(flat, count * slab.rows * slab.columns).view(count, slab.rows, slab.columns).unbind()
