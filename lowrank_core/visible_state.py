@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from .binding import Binding
 from .engine.engine import Engine
-from .engine.strategy import RESIDUAL
 from .errors import LowRankError
+from .method.projection import RESIDUAL
 from .own_parameters import STEP
 from .storage.state_dicts import KEY, home_of
 

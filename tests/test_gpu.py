@@ -92,6 +92,21 @@ def test_tensor_cores_and_accumulation_lose_no_gradient(cluster, backend, dtype)
     assert result.error < (audit.BF16_TOLERANCE if dtype == "bf16" else 5e-3) and result.replicas_agree
 
 
+def losses_under_eigen(setup):
+    with on_the_accelerators_path(side_stream=True):
+        trainee = prepare(Probe(), placed(setup))
+        losses = train(trainee, range(12))
+        return losses, audit.replicas_agree(trainee.optimizer.engine)
+
+
+@pytest.mark.parametrize("backend", [name for name in QUICK if name in AVAILABLE])
+def test_the_eigen_rule_learns_in_bf16_as_on_an_exact_wire_and_keeps_replicas_alike(cluster, backend):
+    settings = {"rule": "eigen", "rank": 11, "lr": 0.02, "max_grad_norm": 0.3, "offload": True}
+    exact, _ = cluster.run(losses_under_eigen, Setup(backend, settings | {"wire_bits": 32}))[0]
+    rounded, agree = cluster.run(losses_under_eigen, Setup(backend, settings, dtype="bf16"))[0]
+    assert agree and rounded[0] - rounded[-1] > 0.8 * (exact[0] - exact[-1]) > 0.5
+
+
 @backends
 @pytest.mark.slow
 def test_muon_follows_the_reference_and_keeps_replicas_alike_on_tensor_cores(cluster, backend):

@@ -13,6 +13,7 @@ from lowrank_core.links.process_group import sent_per_byte
 from lowrank_core.log import phase
 from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
 from lowrank_core.method.outliers import LARGEST_NORM
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.rules.rule import Hyperparameters
 from lowrank_core.spans import Span
 from lowrank_core.stats import Stats
@@ -22,7 +23,7 @@ from .mirror import Mirror
 from .passes import LoopForecast
 from .pending import Averages, PendingStep
 from .poll import Ballot
-from .strategy import RESIDUAL, Fields, Strategy, Update
+from .strategy import Fields, Strategy, Update
 from .vote import Intent
 
 REMAINDER = "remainder"

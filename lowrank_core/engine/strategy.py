@@ -11,6 +11,7 @@ from torch import Tensor
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.link import Link
 from lowrank_core.links.message import Message
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.rules.rule import Hyperparameters
 from lowrank_core.spans import Span
@@ -19,7 +20,6 @@ from .parts import Parts
 from .poll import Ballot, Poll
 from .vote import Vote
 
-RESIDUAL = "residual"
 Fields = dict[str, tuple[Span, Tensor]]
 """Writable, flat views of this rank's part of a parameter's state, by the names that checkpoints give them."""
 

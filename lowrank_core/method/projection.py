@@ -9,6 +9,10 @@ from torch import Tensor
 
 LEFT, RIGHT = 0, 1
 """Which basis a sketch refreshes. A left sketch is G V (m, r), and a right sketch is Gᵀ U (n, r)."""
+BASES = ("left_basis", "right_basis")
+ENERGIES = ("row_energy", "column_energy")
+RESIDUAL = "residual"
+"""These are the names that checkpoints give to the state of a compressed matrix."""
 
 
 def add_left_sketch(sketch: Tensor, rows: Tensor, right_basis: Tensor, is_first: bool) -> None:

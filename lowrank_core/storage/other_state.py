@@ -8,8 +8,9 @@ from lowrank_core.binding import Binding
 from lowrank_core.comm.collectives import world_rank
 from lowrank_core.engine.engine import REMAINDER
 from lowrank_core.engine.handover import Kept
-from lowrank_core.engine.strategy import RESIDUAL, is_unsent
+from lowrank_core.engine.strategy import is_unsent
 from lowrank_core.layout.shard import Layout, Shard
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.spans import Span
 
 from .facts import Facts, read_clock, stored_clock

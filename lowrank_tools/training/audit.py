@@ -17,12 +17,12 @@ from lowrank_core.comm.replicas import checksum
 from lowrank_core.devices import matmul_precision
 from lowrank_core.engine.engine import Engine
 from lowrank_core.method.equalize import equalizer
-from lowrank_core.method.projection import LEFT, as_factors
+from lowrank_core.method.projection import BASES, ENERGIES, LEFT, as_factors
 from lowrank_core.method.reference import Reference
 from lowrank_core.patches import Patches
 from lowrank_core.planning import chunks
 from lowrank_core.planning.selection import clean_name
-from lowrank_core.strategies.every_step.compressor import BASES, ENERGIES, Arrival, Task
+from lowrank_core.strategies.every_step.compressor import Arrival, Task
 from lowrank_core.strategies.every_step.matrices import MatrixBatch
 
 from .backends import Setup, prepare

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +14,8 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import all_gather
 from lowrank_core.method.eigen.reference import Reference
-from lowrank_core.method.eigen.slab import BASES, WAITS
+from lowrank_core.method.eigen.slab import WAITS
+from lowrank_core.method.projection import BASES
 from lowrank_core.planning import eigen
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, replicas_agree, whole_weights
 from lowrank_tools.training.probe import Probe, batch, train_step
@@ -218,6 +220,17 @@ def test_a_group_may_keep_the_default_rule_beside_it_within_one_budget():
     assert "exp_avg_sq" in optimizer.state[model.head.weight] and list(optimizer.stats.captured) == ["embedding.weight"]
     assert "exp_avg_sq" not in optimizer.state[model.blocks[0].up.weight] and losses[-1] < 0.75 * losses[0]
     assert 2.7 < 8 * optimizer.engine.plan.average_bytes / sum(s.info.numel for s in optimizer.engine.shards) <= 3
+
+
+def test_a_run_goes_on_with_another_budget_and_all_its_state(tmp_path):
+    first, second = (fsdp_lowrank.wrap(model := Probe(), rule="eigen", bits=bits) for bits in (2.4, 1.4))
+    for step in range(4):
+        model(batch(step, 8)).backward()
+        second.step()
+    fsdp_lowrank.save_checkpoint(tmp_path, second)
+    fsdp_lowrank.load_checkpoint(tmp_path, first)
+    assert identical(*(everything(SimpleNamespace(optimizer=each)) for each in (first, second)))
+    assert first.engine.plan.average_bytes > 1.6 * second.engine.plan.average_bytes
 
 
 def test_clipping_by_hand_is_the_same_as_by_the_setting():

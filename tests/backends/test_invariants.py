@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from lowrank_core.strategies.every_step.compressor import BASES, ENERGIES
+from lowrank_core.method.projection import BASES, ENERGIES
 from lowrank_tools.training.audit import (
     TOLERANCE,
     Follower,

@@ -83,6 +83,19 @@ def test_its_checkpoints_load_without_it_and_back(ranks, tmp_path, shape):
     ranks(4).run(with_and_without, shape, tmp_path)
 
 
+def eigen_with_and_without():
+    eigen = {"rule": "eigen", "rank": 11, "max_grad_norm": 1e3}
+    parallel, plain = Parallel((2, 1, 2), **eigen), Script("hybrid", untied()).with_lowrank(**eigen)
+    for script in (parallel, plain):
+        script.train(range(5))
+    torch.testing.assert_close(parallel.weights(), plain.weights(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_eigen_rule_gives_the_same_weights_with_it(ranks):
+    ranks(4).run(eigen_with_and_without)
+
+
 def local_steps_with_and_without():
     local = {"rank": None, "refresh_every": None, "local_steps": 3, "compression": 8, "max_grad_norm": 0.5}
     parallel, plain = Parallel((2, 1, 2), **local), Script("hybrid", untied()).with_lowrank(**local)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from lowrank_core.method import muon
 from lowrank_core.method.clipping import EPS
-from lowrank_core.planning.selection import Describer, distinct_parameters
 from lowrank_core.planning.syncs import LAST_AVERAGE_BITS
 
 from .contestant import Contestant, LossOf, Run
+from .threaded_nodes import describe
 from .wire import average, bits_a_number, wire_bytes
 from .workload import Groups
 
@@ -23,8 +23,7 @@ class Nodes(Contestant):
         assert run.bits is not None and run.outer_lr is not None and run.outer_momentum is not None
         self.options: dict[str, Any] = json.loads(run.settings)
         self.nodes, self.outer_lr, self.outer_momentum = run.nodes, run.outer_lr, run.outer_momentum
-        describe = Describer(model)
-        self.infos = {param: describe(names, param.shape) for names, param in distinct_parameters(model)}
+        self.infos = describe(model)
         self.params = {info.name: param for param, info in self.infos.items()}
         self.shared = {name: param.detach().flatten().clone() for name, param in self.params.items()}
         self.weights = {name: shared.repeat(self.nodes, 1) for name, shared in self.shared.items()}

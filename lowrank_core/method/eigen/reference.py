@@ -76,12 +76,12 @@ class Reference:
 
     def _precondition(self, arrived: Tensor, tiles_a_step: int) -> tuple[Tensor, float]:
         rows, columns = (energy / energy.mean() for energy in self.energies)
-        weights = torch.outer(rows ** (0.4 if self.is_table else 0.5), columns**0.5)
+        weights = torch.outer(rows ** (0.5 if self.is_table else 0.625), columns**0.625)
         rates = weights.unflatten(1, (-1, 4)).unflatten(0, (-1, 4)).sum((1, 3))
         for _ in range(3):
             rates = (rates * tiles_a_step / rates.sum()).clamp_max(1)
         waiting = (1 / _by_entry(rates) - 1) / 2
-        delay = (1.5 * (self.beta1 / (1 - self.beta1) / 2) ** 0.5 - waiting).clamp(0.3, max(0.3, self.steps - 1))
+        delay = (0.75 * self.beta1 / (1 - self.beta1) - waiting).clamp(0.3, max(0.3, self.steps - 1))
 
         row_scales, column_scales, drift = rows[:, None] ** -(0.54 if self.is_table else 0.58), columns**-0.58, 0.0
         if self.is_table:

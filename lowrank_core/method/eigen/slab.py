@@ -10,16 +10,13 @@ from torch import Tensor
 from lowrank_core.method.adam import EXP_AVG
 from lowrank_core.method.drift import drift
 from lowrank_core.method.momentum import facing
-from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RESIDUAL, RIGHT
 from lowrank_core.spans import round_up
 
 from . import energies, frame, tiles, update
 from .frame import Statistics
 from .tiles import SIDE, Due
 
-BASES = ("left_basis", "right_basis")
-ENERGIES = ("row_energy", "column_energy")
-RESIDUAL = "residual"
 SQUARES = ("unsent_row_squares", "unsent_column_squares")
 PRODUCTS = ("unsent_row_products", "unsent_column_products")
 """A node's sums of `Statistics`, since the side was last refreshed."""
@@ -29,7 +26,7 @@ LARGE_FIELDS = (RESIDUAL, EXP_AVG)
 ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
 """They are kept in bf16, unless the wire has 16 bits or more."""
 
-URGENCY, TOKEN_URGENCY = 0.5, 0.4
+URGENCY, TOKEN_URGENCY = 0.625, 0.5
 """An entry is sent at a rate in proportion to this power of its variance."""
 DRIFTING_STEP = 2.1
 """How many times longer a table's step is while it drifts."""

@@ -7,8 +7,8 @@ from lowrank_core.method.equalize import sum_of_squares
 
 from .tiles import as_tiles
 
-DELAY = 1.5
-"""The steps by which waiting and momentum together delay a gradient, if AdamW's momentum would delay it by two."""
+DELAY = 0.75
+"""Waiting and momentum together delay a gradient by this share of what AdamW's momentum would."""
 LEAST_DELAY = 0.3
 NESTEROV = 1.6
 WHITENING, TOKEN_WHITENING = 0.58, 0.54
@@ -20,7 +20,7 @@ TINY = 1e-30
 
 def look_ahead(momentum: Tensor, arrived: Tensor, mean_waits: Tensor, beta1: float, step: int) -> Tensor:
     """Move the momentum in place, and return Nesterov's in the place of `arrived`. A longer wait gets less momentum."""
-    whole_delay = DELAY * (beta1 / (1 - beta1) / 2) ** 0.5
+    whole_delay = DELAY * beta1 / (1 - beta1)
     delays = (whole_delay - mean_waits).clamp_(LEAST_DELAY, max(LEAST_DELAY, step - 1))
     weights = delays.add_(1).reciprocal_()[..., None, None]
     as_tiles(momentum).lerp_(as_tiles(arrived), weights.to(momentum.dtype))

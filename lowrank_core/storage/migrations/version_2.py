@@ -5,9 +5,9 @@ from typing import Any
 
 from lowrank_core.comm.agreement import gather_json_in
 from lowrank_core.comm.move import move
-from lowrank_core.engine.strategy import RESIDUAL
 from lowrank_core.layout.shard import Layout
 from lowrank_core.method.outliers import LARGEST_NORM
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.spans import Span
 from lowrank_core.storage.parts import Piece, part
 

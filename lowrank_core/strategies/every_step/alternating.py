@@ -6,11 +6,11 @@ from lowrank_core.engine.node_state import State
 from lowrank_core.method import projection
 from lowrank_core.method.equalize import sum_of_squares, track_energy
 from lowrank_core.method.momentum import BasisChange, Momentum, facing
-from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RIGHT
 from lowrank_core.method.refresh import captured_share, refresh
 from lowrank_core.rules.cores import Cores
 
-from .compressor import BASES, CAPTURED, ENERGIES, Arrival, Compressor, Rows, Task
+from .compressor import CAPTURED, Arrival, Compressor, Rows, Task
 from .residual import Residual
 
 CAPTURED_MEMORY = 8

@@ -15,7 +15,7 @@ from lowrank_core.engine.workspace import Workspace
 from lowrank_core.method import projection
 from lowrank_core.method.equalize import equalizer
 from lowrank_core.method.momentum import Momentum
-from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
 from lowrank_core.planning.matrix_plans import MatrixPlan
 from lowrank_core.planning.schedule import Clock, Schedule
@@ -25,8 +25,6 @@ from lowrank_core.spans import splits_evenly
 
 from .residual import Residual
 
-BASES = ("left_basis", "right_basis")
-ENERGIES = ("row_energy", "column_energy")
 CAPTURED = "captured"
 
 BasisSearch = Generator[Tensor, Tensor, State]

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from lowrank_core.engine.node_state import NodeState
 from lowrank_core.engine.parts import Parts
-from lowrank_core.engine.strategy import RESIDUAL, Fields
+from lowrank_core.engine.strategy import Fields
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.message import Message
 from lowrank_core.log import phase
 from lowrank_core.method.norm_sketch import CountSketch
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.planning.matrix_plans import MatrixPlan, PublishedPlan
 from lowrank_core.rules.cores import CoreUpdate
 from lowrank_core.rules.lifted import LiftedUpdate

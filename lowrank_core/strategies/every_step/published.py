@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lowrank_core.engine.node_state import State
 from lowrank_core.method.momentum import Momentum
-from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.projection import BASES, LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize
 from lowrank_core.planning.schedule import CoresOnly
 from lowrank_core.rules.cores import Cores
 
-from .compressor import BASES, Arrival, BasisSearch, Compressor, Rows, Task
+from .compressor import Arrival, BasisSearch, Compressor, Rows, Task
 
 ITERATIONS = 2
 
