@@ -30,22 +30,16 @@ def eigen_rank(parameter: Parameter, settings: Settings) -> int:
 def plan_eigen(parameter: Parameter, settings: Settings, codec: Codec, rank: int, allowance: float) -> EigenPlan:
     """`allowance` is the bytes of a step. The plan takes more only if it cannot do with less."""
     (slabs, rows), columns, bits = _cut(parameter), parameter.matrix_shape[1], settings.wire_bits or 1
-    slab = Slab(rows, columns, rank, _is_table(parameter))
+    slab = Slab(rows, columns, rank, is_table=parameter.embedding)
     every, scale = settings.refresh_every, settings.scale
     if parameter.embedding:
         every, scale = settings.embedding_refresh_every or every, settings.embedding_scale
-    plan = EigenPlan(
-        *parameter.matrix_shape, rank, 1, False, scale, bits, codec, "eigen", slabs, slab, 0, parameter.embedding
-    )
+    shape = parameter.matrix_shape
+    plan = EigenPlan(*shape, rank, LONGEST_PERIOD, False, scale, bits, codec, "eigen", slabs, slab, tiles=0)
     refreshes = plan.refresh_bytes(LEFT) + plan.refresh_bytes(RIGHT)
     period = every or min(max(refreshes / max(1.0, REFRESH_SHARE * allowance), SHORTEST_PERIOD), LONGEST_PERIOD)
     blocks = max(1, int((allowance - refreshes / period) / slabs / codec.block_bytes(bits)))
     return replace(plan, refresh_every=period, tiles=min(blocks * BLOCK // SIDE**2, slab.tiles))
-
-
-def _is_table(parameter: Parameter) -> bool:
-    rows, columns = parameter.matrix_shape
-    return parameter.embedding and rows > columns
 
 
 def _cut(parameter: Parameter) -> tuple[int, int]:
@@ -53,6 +47,6 @@ def _cut(parameter: Parameter) -> tuple[int, int]:
     rows, columns = parameter.matrix_shape
     if parameter.muon_shape[0] >= THIN:  # Each expert of a stack has bases of its own.
         rows = parameter.muon_shape[0]
-    largest = LARGEST_TABLE_SLAB if _is_table(parameter) else LARGEST_SLAB
+    largest = LARGEST_TABLE_SLAB if parameter.embedding else LARGEST_SLAB
     rows = ceil_div(rows, ceil_div(rows * columns, largest))
     return ceil_div(parameter.matrix_shape[0], rows), rows

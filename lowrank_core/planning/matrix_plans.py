@@ -90,7 +90,6 @@ class EigenPlan(MatrixPlan):
     slab: Slab
     tiles: int
     """How many each slab sends in a step."""
-    is_embedding: bool
 
     @property
     def core_bytes(self) -> int:
@@ -102,7 +101,7 @@ class EigenPlan(MatrixPlan):
 
     @property
     def step_scale(self) -> float:
-        return self.scale * (EMBEDDING_STEP_RMS if self.is_embedding else STEP_RMS)
+        return self.scale * (EMBEDDING_STEP_RMS if self.slab.is_table else STEP_RMS)
 
     def state_bytes(self, rounds: bool) -> dict[str, int]:
         """Return the size of each field on a node. `rounds` says whether the wire has 8 bits or fewer."""
