@@ -32,13 +32,14 @@ def _with_or_without(local_steps: int | None) -> list[Measurement]:
 def nearest(rule: str, local_steps: int | None, nodes: int, bits: float) -> Measurement:
     """A budget that is twice another is as far from it as another rule, or as four times the nodes.
 
-    Of two that are as near, it is the worse.
+    Of two that are as near, it is the worse. The eigen rule loses far less than the others, so it stands for none.
     """
 
     def distance(row: Measurement) -> float:
         return abs(math.log2(row.bits / bits)) + (row.rule != rule) + abs(math.log2((row.nodes or nodes) / nodes)) / 2
 
-    return min(_with_or_without(local_steps), key=lambda row: (round(distance(row), 1), -row.gap))
+    rows = [row for row in _with_or_without(local_steps) if rule == "eigen" or row.rule != "eigen"]
+    return min(rows, key=lambda row: (round(distance(row), 1), -row.gap))
 
 
 def next_tighter(near: Measurement, bits: float) -> Measurement | None:

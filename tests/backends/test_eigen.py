@@ -102,6 +102,7 @@ def distance_from_reference(backend, node_size, offload):
 
 
 @cases("2", "3", "2x2")
+@pytest.mark.slow
 def test_follows_the_reference(ranks, backend, world, node_size):
     assert max(ranks(world).run(distance_from_reference, backend, node_size, world == 3)) < TOLERANCE
 
@@ -131,6 +132,7 @@ def resumed_exactly(backend, node_size, folder, save, load):
 
 
 @cases("2x2", "3", backends=DISTINCT)
+@pytest.mark.slow
 def test_resume_and_replicas_are_bit_identical_in_bf16(ranks, tmp_path, backend, world, node_size):
     route = checkpoints.save_own, checkpoints.load_own
     assert all(ranks(world).run(resumed_exactly, backend, node_size, tmp_path / "save", *route))

@@ -12,6 +12,7 @@ from lowrank_core.method.eigen import energies, frame, tiles
 from lowrank_core.method.eigen.slab import Stack
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.settings import read_settings
+from lowrank_tools.planner import measured
 from lowrank_tools.planner.shapes import describe_model
 
 
@@ -66,7 +67,9 @@ def test_the_mean_of_energies_does_not_depend_on_their_order():
     assert len(means) == 1 and means.pop() == pytest.approx(float(energy.double().mean()), rel=1e-5)
 
 
-@pytest.mark.parametrize(("nodes", "kind"), [(2, nn.Linear), (4, nn.Embedding), (18, nn.Linear)])
+@pytest.mark.parametrize(
+    ("nodes", "kind"), [(2, nn.Linear), (4, nn.Embedding), pytest.param(18, nn.Linear, marks=pytest.mark.slow)]
+)
 def test_all_gradient_has_arrived_or_is_in_a_residual_that_stays_bounded(nodes, kind):
     """Eighteen nodes average in two stages."""
     layer, arrivals, stock = kind(64, 32), [], Stack._direction
@@ -140,3 +143,9 @@ def test_the_planned_state_and_bytes_are_the_engines():
     plan = engine.plan.matrices["0.weight"]
     assert {name: field.nbytes for name, field in state_of(engine).items()} == plan.state_bytes(rounds=True)
     assert (sent[-1] - sent[1]) / 6 == plan.average_bytes
+
+
+def test_the_planner_quotes_its_losses_for_no_other_rule():
+    for bits in torch.linspace(0.1, 2, 200).tolist():
+        quoted = [measured.nearest(rule, None, 4, bits).rule for rule in ("adam", "muon", "eigen")]
+        assert "eigen" not in quoted[:2] and quoted[2] == "eigen"
