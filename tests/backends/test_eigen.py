@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import all_gather
+from lowrank_core.comm.collectives import world as everyone
 from lowrank_core.method.eigen.reference import Reference
 from lowrank_core.method.eigen.slab import WAITS
 from lowrank_core.method.projection import BASES
@@ -190,24 +191,46 @@ def test_under_ddp_the_first_rank_saves_every_owners_bases_and_momentum(ranks, t
 
 
 def leg(backend, node_size, source, steps, target):
-    """Every node sees the whole batch, so that the number of nodes changes no statistic."""
+    """Every node sees the whole batch, so that the number of nodes changes no statistic.
+
+    Return the losses, and all state as it was loaded and as it was saved.
+    """
     with with_slabs():
         trainee = probe(backend, node_size, Probe(seed=int(source is not None)), rule="eigen", rank=11)
         if source:
             trainee.load(source)
+        loaded = whole_state(trainee.optimizer.engine)
         losses = [train_step(trainee, batch(step, 6).repeat(dist.get_world_size(), 1)) for step in steps]
         trainee.save(target, {})
-    return losses
+    return losses, loaded, whole_state(trainee.optimizer.engine)
+
+
+def whole_state(engine):
+    """Return the mean over the nodes of every matrix's fields."""
+    state = {}
+    for shard in (shard for shard in engine.shards if shard.name in engine.plan.matrices):
+        for field in engine.plan.matrices[shard.name].slab.shapes:
+            if (of_node := whole_field(engine, shard, field)).numel():
+                state[shard.name, field] = all_gather(of_node, everyone()).mean(0)
+    return state
 
 
 @pytest.mark.slow
 def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_path):
-    straight, losses = ranks(1).run(leg, "ddp", 1, None, range(12), tmp_path / "straight")[0], []
+    """Each leg is held to a lone rank from the same save, and has to load all the state that was saved.
+
+    A new node begins with no unsent statistics, so the first refresh after it joins is not quite the lone rank's.
+    """
+    saved = None
     legs = [(4, "zero3", 2), (3, "fsdp1", 3), (2, "zero2", 1), (4, "fsdp2", 4)]
-    for index, (world, backend, node_size) in enumerate(legs):
+    for index, (size, backend, node_size) in enumerate(legs):
         source, steps = tmp_path / str(index - 1) if index else None, range(3 * index, 3 * index + 3)
-        losses += ranks(world).run(leg, backend, node_size, source, steps, tmp_path / str(index))[0]
-    assert losses == pytest.approx(straight, rel=1e-3)
+        alone, *_ = ranks(1).run(leg, "ddp", 1, source, steps, tmp_path / f"alone {index}")[0]
+        losses, loaded, ended = ranks(size).run(leg, backend, node_size, source, steps, tmp_path / str(index))[0]
+        assert losses == pytest.approx(alone, rel=1e-3)
+        if saved is not None:
+            torch.testing.assert_close(loaded, saved, rtol=1e-6, atol=1e-7)
+        saved = ended
 
 
 def test_a_group_may_keep_the_default_rule_beside_it_within_one_budget():
