@@ -38,11 +38,10 @@ _TRAINING = tuple(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "t
 _SOAP = (f"{_HERE}/soap.py", "lowrank_core/method/adam.py")
 _WIRE = (f"{_HERE}/wire.py", "lowrank_core/codecs/levels.py")
 _OURS = (f"{_HERE}/ours.py", f"{_HERE}/threaded_nodes.py", *STEP)
-_CLIPPED = (f"{_HERE}/clipped_nodes.py", "lowrank_core/method/clipping.py", *_WIRE)
 _RIVALS = (
     f"{_HERE}/rivals.py",
-    *(f"lowrank_core/method/{name}.py" for name in ("equalize", "refresh", "adam")),
-    *_CLIPPED,
+    *(f"lowrank_core/method/{name}.py" for name in ("equalize", "refresh", "adam", "clipping")),
+    *_WIRE,
 )
 _NODES = (
     *(f"{_HERE}/{name}.py" for name in ("nodes", "local_steps", "local_rivals")),

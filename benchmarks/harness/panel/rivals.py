@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from lowrank_core.method.adam import adam_direction
+from lowrank_core.method.clipping import clip_factor
 from lowrank_core.method.equalize import equalizer, track_energy
 from lowrank_core.method.refresh import orthonormalize
 
-from .clipped_nodes import ClippedNodes
-from .contestant import LossOf, Run
+from .contestant import Contestant, LossOf, Run
 from .wire import average, bits_a_number, rounded, wire_bytes
 from .workload import Groups
 
@@ -23,7 +23,7 @@ DEFAULT_BITS, TIGHT_BITS = 32 / 30, 0.45
 """lowrank's default budget, and the one under which it sends 2 bits a number in place of 4."""
 
 
-class Rival(ClippedNodes):
+class Rival(Contestant):
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
         super().__init__(model, groups, run)
         self.params: list[Tensor] = list(model.parameters())
@@ -35,12 +35,18 @@ class Rival(ClippedNodes):
         self.allowance = allowance - sum(wire_bytes(vector.numel(), 16) for vector in self.vectors)
         """A step's bytes for the matrices."""
 
-    def exchange(self, gradients: dict[Tensor, Tensor], factor: float) -> None:
-        """A rival pays nothing for the norm."""
-        for param, by_node in gradients.items():
-            by_node *= factor
-            arrived = self.compress(param, by_node.flatten(1, -2)) if param.ndim > 1 else self.send(by_node, 16)[0]
-            param.grad = None if arrived is None else arrived.view_as(param)
+    def train_step(self, loss_of: LossOf, batch: Tensor) -> None:
+        """A rival is told the exact norm of the mean gradient, for nothing."""
+        self.steps += 1
+        gradients = self.gradients_by_node(loss_of, batch)
+        norm = nn.utils.get_total_norm([by_node.mean(0) for by_node in gradients.values()])
+        factor = clip_factor(float(norm), self.max_grad_norm)
+        with torch.no_grad():
+            for param, by_node in gradients.items():
+                by_node *= factor
+                arrived = self.compress(param, by_node.flatten(1, -2)) if param.ndim > 1 else self.send(by_node, 16)[0]
+                param.grad = None if arrived is None else arrived.view_as(param)
+        self.step_optimizers()
 
     def send(self, by_node: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         """Return the mean, and what counts as sent by each node."""

@@ -1,8 +1,5 @@
 """What lowrank's codec and link do to the numbers of several nodes, for contestants that have no engine."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-
 from torch import Tensor
 
 from lowrank_core.codecs import levels
@@ -32,24 +29,16 @@ def rounded(values: Tensor, bits: int) -> Tensor:
 
 
 def average(deltas: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """(nodes, numbers) -> their mean and what arrived of each, as over lowrank's link. Two nodes need one hop."""
-    sent = rounded(deltas, bits)
-    if len(deltas) <= 2:
+    """(nodes, numbers) -> their mean and what arrived of each, as over lowrank's link.
+
+    Among more than two, each node averages a run and rounds it again. What that takes off counts as not sent by it.
+    """
+    sent, nodes = rounded(deltas, bits), len(deltas)
+    if nodes <= 2:
         return sent.mean(0), sent
-    return second_hop(sent, runs_of(deltas, BLOCK), partial(rounded, bits=bits)), sent
-
-
-def runs_of(values: Tensor, block: int) -> list[slice]:
-    """Return the run of (nodes, numbers) that each node averages, in whole blocks."""
-    nodes, numbers = values.shape
-    length = round_up(ceil_div(numbers, nodes), block)
-    return [slice(node * length, (node + 1) * length) for node in range(nodes)]
-
-
-def second_hop(sent: Tensor, runs: Sequence[slice], rounding: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the mean, rounded again. What a node rounds off its run is taken from its row of `sent`, in place."""
     exact = sent.mean(0)
-    mean = rounding(exact)
-    for node, run in enumerate(runs):
-        sent[node, run] -= len(runs) * (exact[run] - mean[run])
-    return mean
+    mean, run = rounded(exact, bits), BLOCK * ceil_div(ceil_div(len(exact), BLOCK), nodes)
+    for node in range(nodes):
+        its = slice(node * run, (node + 1) * run)
+        sent[node, its] -= nodes * (exact[its] - mean[its])
+    return mean, sent
