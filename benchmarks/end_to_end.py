@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.contestants import CLIP, CORES
 from benchmarks.harness.network import Network
 from benchmarks.harness.panel.workload import TOKENS
 from benchmarks.harness.speed_report import crossing, steps_to_a_common_loss
@@ -28,7 +29,8 @@ MODEL, LINK = "tiny", 200e6 / 8
 
 def _train(data: Path, output: Path, flags: str) -> list[str]:
     places = [data / "train.txt.gz", "--valid", data / "valid.txt.gz", "--token-cache", TOKENS, "--output", output]
-    return [*map(str, places), "--model", MODEL, "--set", "weight_decay=0", *flags.split()]
+    rule = [] if "adamw" in flags else ["--set", "rule=adam"]
+    return [*map(str, places), "--model", MODEL, "--set", "weight_decay=0", *rule, *flags.split()]
 
 
 def under_zero_2(data: Path, folder: Path) -> str:
@@ -37,9 +39,7 @@ def under_zero_2(data: Path, folder: Path) -> str:
     with Network(2) as network, Cluster(2, 1, network) as cluster:
         network.limit(LINK)
         for name in ("adamw", "lowrank"):
-            cluster.run(
-                job.start, name, job.Job, Setup("zero2", {"max_grad_norm": 1.0}, name == "adamw"), PRESETS[MODEL], 8
-            )
+            cluster.run(job.start, name, job.Job, Setup("zero2", CLIP | CORES, name == "adamw"), PRESETS[MODEL], 8)
             step_seconds = fmean(step.seconds for step in cluster.run(job.steps, name, 32)[0][2:])
             command = _train(data, folder / name, f"--optimizer {name} --steps 600 --eval-every 60 --save-every 0")
             kernel, _ = cluster.count(lowrank, ["train", *command])

@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import fsdp_lowrank
 from benchmarks.harness.ledger import METHOD, Ledger, digest
 from benchmarks.harness.tables import RESULTS, markdown, publish
-from lowrank_core.settings import Settings
 from lowrank_tools.training.models import lr_factor
 
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -29,8 +28,7 @@ class Run:
     task: str
     steps: int
     lr: float
-    scale: float | None = None
-    """lowrank's, or None for AdamW."""
+    with_lowrank: bool = False
     seed: int = 0
 
 
@@ -114,8 +112,8 @@ def train(data: Path, run: Run) -> dict[str, Any]:
     torch.manual_seed(run.seed)
     model, batches, loss, score = {"sst2": _sentiment, "novels": _novels, "dpo": _preferences}[run.task](data, run)
     optimizer: Any = (
-        fsdp_lowrank.wrap(model, lr=run.lr, scale=run.scale, seed=run.seed)
-        if run.scale
+        fsdp_lowrank.wrap(model, lr=run.lr, seed=run.seed)
+        if run.with_lowrank
         else torch.optim.AdamW(model.parameters(), lr=run.lr, fused=True)
     )
     model.train()
@@ -127,11 +125,11 @@ def train(data: Path, run: Run) -> dict[str, Any]:
         optimizer.zero_grad()
     model.eval()
     with torch.no_grad():
-        return {"score": round(score(), 4), "saving": round(optimizer.stats.saving, 1) if run.scale else 1.0}
+        return {"score": round(score(), 4), "saving": round(optimizer.stats.saving, 1) if run.with_lowrank else 1.0}
 
 
 def _code(run: Run) -> str:
-    return digest(("benchmarks/finetune.py", *(METHOD if run.scale else ())))
+    return digest(("benchmarks/finetune.py", *(METHOD if run.with_lowrank else ())))
 
 
 def main() -> None:
@@ -149,8 +147,8 @@ def main() -> None:
         scored = {run: sign * results[run]["score"] for run in (base, replace(base, lr=2 * base.lr))}
         best = min(scored, key=scored.__getitem__)
         row = {"Task": label, "Rate": f"{best.lr:g}"}
-        for column, scale in (("AdamW", None), ("lowrank", Settings.scale), ("With `scale` 2.5", 2.5)):
-            runs = [results[replace(best, scale=scale, seed=seed)] for seed in range(seeds)]
+        for column, with_lowrank in (("AdamW", False), ("lowrank", True)):
+            runs = [results[replace(best, with_lowrank=with_lowrank, seed=seed)] for seed in range(seeds)]
             row[column] = f"{fmean(run['score'] for run in runs):.{3 if sign > 0 else 1}f}"
         rows.append(row | {"Saving against fp32": f"{runs[0]['saving']:.0f}×", "Seeds": str(seeds)})
     publish("finetune", markdown(rows))

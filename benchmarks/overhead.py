@@ -1,4 +1,4 @@
-"""The optimizer's step alone, beside fused AdamW's, on one CPU core."""
+"""The step of the rule "adam" alone, beside fused AdamW's, on one CPU core."""
 
 import argparse
 import time
@@ -42,7 +42,7 @@ def measure(name: str) -> dict[str, Any]:
     adamw = _step_seconds(params, torch.optim.AdamW(params, fused=True))
     del params
     model = build()
-    optimizer = fsdp_lowrank.wrap(model)
+    optimizer = fsdp_lowrank.wrap(model, rule="adam")
     seconds, engine = _step_seconds(list(model.parameters()), optimizer), optimizer.engine
     state = [values for fields in engine.strategy.fields().values() for _, values in fields.values()]
     return {

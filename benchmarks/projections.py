@@ -19,7 +19,7 @@ PAPER = {
     "350m": (384, 128, 1.34, 0.11, 0.79),
     "1b": (512, 256, 5.09, 0.21, 2.05),
 }
-DEFAULTS = "--set preset=default --set rule=adam"
+DEFAULTS = "--set preset=default --set rule=eigen"
 """With these, the planner chooses nothing."""
 LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}

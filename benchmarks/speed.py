@@ -48,7 +48,7 @@ def _named(names: Iterable[str]) -> dict[str, tuple[type[job.Job], Setup]]:
     return {name: CONTESTANTS[name] for name in names}
 
 
-def _in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.Step]]:
+def in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.Step]]:
     """Each step, on its slowest rank. Taking turns evens out the machine's changes of pace."""
     steps: dict[str, list[job.Step]] = {name: [] for name in counts}
     for turn in range(max(counts.values())):
@@ -61,11 +61,11 @@ def _in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.St
 def on_links() -> dict[str, Any]:
     with Network(2) as network, Cluster(2, 1, network, timeout=600) as cluster:
         facts = start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS_PER_RANK)
-        compute, links = fmean(step.seconds for step in _in_turns(cluster, {LIMIT: CYCLE})[LIMIT]), {}
+        compute, links = fmean(step.seconds for step in in_turns(cluster, {LIMIT: CYCLE})[LIMIT]), {}
         for multiple, (dense, compressed) in STEPS.items():
             network.limit(rate := 4 * facts["parameters"] / (multiple * compute))
             counts = dict.fromkeys(CONTESTANTS, dense) | dict.fromkeys((LIMIT, *OURS, POWER_SGD), compressed)
-            links[str(multiple)] = {"rate": rate, "steps": _in_turns(cluster, counts)}
+            links[str(multiple)] = {"rate": rate, "steps": in_turns(cluster, counts)}
     return {"model": MODEL, **facts, "links": links}
 
 
@@ -76,7 +76,7 @@ def on_a_fast_link(model: str, tokens_per_rank: int) -> dict[str, Any]:
         facts = start(cluster, _named(counts), preset, tokens_per_rank)
         cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
         work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
-        return {"model": model, **facts, "work": work, "steps": _in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
+        return {"model": model, **facts, "work": work, "steps": in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
 
 
 def with_delay() -> dict[str, dict[str, list[job.Step]]]:
@@ -88,7 +88,7 @@ def with_delay() -> dict[str, dict[str, list[job.Step]]]:
             start(cluster, _named(OURS), PRESETS[MODEL], TOKENS_PER_RANK)
             for case, restart in restarts.items():
                 network.restart_idle_connections(restart)
-                cases[case] = _in_turns(cluster, dict.fromkeys(OURS, 2 * CYCLE))
+                cases[case] = in_turns(cluster, dict.fromkeys(OURS, 2 * CYCLE))
     return cases
 
 

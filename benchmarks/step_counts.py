@@ -4,7 +4,7 @@ import argparse
 from statistics import fmean
 
 from lowrank_core.planning.budget import make_plan
-from lowrank_core.settings import read_settings
+from lowrank_core.settings import Settings, read_settings
 from lowrank_tools import units
 from lowrank_tools.commands import plan as planner
 from lowrank_tools.planner.estimate import Workload
@@ -21,7 +21,9 @@ CYCLE = 6
 """Steps in which every basis is refreshed a whole number of times."""
 
 
-def count(model: str, backend: str, nodes: int = NODES, node_size: int = NODE_SIZE, rule: str = "adam") -> list[Counts]:
+def count(
+    model: str, backend: str, nodes: int = NODES, node_size: int = NODE_SIZE, rule: str = Settings.rule
+) -> list[Counts]:
     topology = stand_in_topology(nodes, node_size)
     return count_steps(describe_model(model).parameters, backend, topology, CYCLE, rule=rule, max_grad_norm=1.0)
 

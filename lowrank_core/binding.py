@@ -55,6 +55,8 @@ class Binding:
     ) -> None:
         """Collective. `groups` gives the optimizer's parameter groups, as they are then."""
         self.groups, self._settings, self._lay_out = groups, settings, lay_out
+        self.given_settings = settings
+        """The engine's differ from these after a checkpoint of another rule has been loaded."""
         self._script_optimizers = script_optimizers
         self.frozen: dict[Tensor, Kept] = {}
         """The state of parameters that are frozen for now, in host memory."""
@@ -84,15 +86,16 @@ class Binding:
         return self.engine.prepare(intent)
 
     @contextmanager
-    def trying(self, places: Places) -> Iterator[None]:
+    def trying(self, settings: Settings, places: Places) -> Iterator[None]:
         """Collective, between steps. Train these from a blank state; but if the block fails, go on as before."""
-        before, kept, rules_before = self.places, handover.kept_by(self.engine), self._saved_rules
+        before, kept = self.places, handover.kept_by(self.engine)
+        settings_before, rules_before, self._settings = self._settings, self._saved_rules, settings
         self._saved_rules = {param: place.rule for param, place in places.items() if place.rule}
         self._replace(places, places)
         try:
             yield
         except Exception:
-            self._saved_rules = rules_before
+            self._settings, self._saved_rules = settings_before, rules_before
             self._replace(before, before)
             handover.inherit_state(self.engine, kept)
             raise

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .choices import CHOICES
@@ -48,7 +48,8 @@ class Settings:
     weight_decay: float = 0.01
     max_grad_norm: float | None = None
     """Clip the averaged gradient to this norm."""
-    rule: str = "adam"
+    rule: str = "eigen"
+    """Left out, it is "adam" beside a setting that the eigen rule does not go with."""
     momentum: float = 0.95
     """Muon's."""
 
@@ -186,8 +187,7 @@ def check_muon_options(group: Mapping[str, Any]) -> None:
             raise LowRankError(f"A parameter group's {key!r} is {group[key]!r}. It must be {wanted}.")
 
 
-def check_eigen(settings: Settings) -> None:
-    """Refuse what the eigen rule cannot be combined with."""
+def _conflicts_with_eigen(settings: Settings) -> list[str]:
     conflicts = {
         "'store'": settings.store is not None,
         "'local_steps'": settings.local_steps is not None,
@@ -195,7 +195,11 @@ def check_eigen(settings: Settings) -> None:
         "'residual': false": not settings.residual,
         "'equalize': false": not settings.equalize,
     }
-    for name in (name for name, is_set in conflicts.items() if is_set):
+    return [name for name, is_set in conflicts.items() if is_set]
+
+
+def check_eigen(settings: Settings) -> None:
+    for name in _conflicts_with_eigen(settings):
         raise LowRankError(
             f"The rule 'eigen' exchanges at every step, with a residual and whitening of its own, so it does not go "
             f"with {name}. Remove that, or set 'rule' to 'adam'."
@@ -237,7 +241,8 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
         raise LowRankError("'momentum' is Muon's. Set 'rule' to 'muon' too, or give Adam's as the first of 'betas'.")
     values = PRESETS[values.get("preset", "default")] | values
     values = _site_defaults(values) | values
-    return Settings(**_local_defaults(values) | values)
+    settings = Settings(**_local_defaults(values) | values)
+    return replace(settings, rule="adam") if "rule" not in values and _conflicts_with_eigen(settings) else settings
 
 
 def _site_defaults(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ LONG = (
     r"^test_a_second_optimizer_trains.*\[adamw-True-(plain|flat|zero3)",
     r"^test_the_planner_has_the_counts.*\[1b-",
     r"^test_a_rank_of_7b.*\[zero",
-    r"^test_(resume_is_bit|replicas_are_bit|with_the_shipped_defaults|fp16_skips).*\[(fsdp1|zero2)-2x2",
+    r"^test_(resume_is_bit|replicas_are_bit|with_the_shipped_defaults|fp16_skips).*[\[-](fsdp1|zero2)-2x2",
     r"^test_(resume_through_distributed|bf16_loses_no_small).*\[fsdp1-2x2",
     r"^test_(muon_follows_the_reference_and|bf16_follows_fp32).*\[2x2-(fsdp1|zero)",
     r"^test_any_calls_on_two_models.*\[4-plain",

@@ -12,8 +12,8 @@ from lowrank_core.codecs.codec import BLOCK, Codec
 from lowrank_core.links.link import Link
 from lowrank_core.links.message import Reply
 from lowrank_core.rules.rule import Rule
-from lowrank_tools.training.audit import replicas_agree
 from lowrank_tools.training.probe import Probe
+from lowrank_tools.training.whole_state import replicas_agree
 from tests.scripts import gathered, mine
 
 
@@ -70,7 +70,7 @@ def train_with_toys(settings):
     assert optimizer.state[matrix]["velocity"].any() and optimizer.state[model.head.weight]["exp_avg"].any()
     assert replicas_agree(optimizer.engine)
     plan = optimizer.engine.plan
-    assert all(each.core_bytes == 2 * BLOCK for each in plan.matrices.values())
+    assert all(each.core_bytes == 2 * BLOCK for each in plan.matrices.values() if each.rule == "signum")
     return losses[-1] < losses[0] - 0.5
 
 

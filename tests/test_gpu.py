@@ -18,6 +18,7 @@ from lowrank_core.comm import collectives
 from lowrank_tools.training import audit
 from lowrank_tools.training.backends import Setup, has_deepspeed, prepare
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
+from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.layouts import DISTINCT, everything, identical, train
 
 GPUS = torch.cuda.device_count()
@@ -96,7 +97,7 @@ def losses_under_eigen(setup):
     with on_the_accelerators_path(side_stream=True):
         trainee = prepare(Probe(), placed(setup))
         losses = train(trainee, range(12))
-        return losses, audit.replicas_agree(trainee.optimizer.engine)
+        return losses, replicas_agree(trainee.optimizer.engine)
 
 
 @pytest.mark.parametrize("backend", [name for name in QUICK if name in AVAILABLE])
@@ -125,7 +126,7 @@ def in_bf16(backend, folder):
     losses = [sum(train(trainee, range(20))[-5:]) for trainee in (low, full)]
     low.save(folder, {})
     resumed.load(folder)
-    assert identical(everything(low), everything(resumed)) and audit.replicas_agree(low.optimizer.engine)
+    assert identical(everything(low), everything(resumed)) and replicas_agree(low.optimizer.engine)
     return losses
 
 
@@ -144,8 +145,8 @@ def local_steps(backend):
             trainee = prepare(Probe(), placed(Setup(backend, settings, dtype="bf16")))
             losses = train(trainee, range(10))
             trainee.optimizer.synchronize()
-            runs.append(audit.whole_weights(trainee.optimizer.engine))
-            assert audit.replicas_agree(trainee.optimizer.engine) and losses[-1] < losses[0] - 0.3
+            runs.append(whole_weights(trainee.optimizer.engine))
+            assert replicas_agree(trainee.optimizer.engine) and losses[-1] < losses[0] - 0.3
             trainee.close()
     return identical(*runs)
 

@@ -39,10 +39,12 @@ class PowerSGD(job.Job):
 
 
 CLIP = {"max_grad_norm": 1.0}
+CORES = {"rule": "adam"}
+"""For the benchmarks that measure this rule, and not the default."""
 CONTESTANTS: dict[str, tuple[type[job.Job], Setup]] = {
     LIMIT: (NoCommunication, Setup("ddp", CLIP, dense=True)),
-    OURS[0]: (job.Job, Setup("zero2", CLIP)),
-    OURS[1]: (job.Job, Setup("fsdp2", CLIP, replicate=True)),
+    OURS[0]: (job.Job, Setup("zero2", CLIP | CORES)),
+    OURS[1]: (job.Job, Setup("fsdp2", CLIP | CORES, replicate=True)),
     POWER_SGD: (PowerSGD, Setup("ddp", CLIP, dense=True)),
     "DDP, 16-bit hook": (SixteenBits, Setup("ddp", CLIP, dense=True)),
     "stock DDP": (job.Job, Setup("ddp", CLIP, dense=True)),

@@ -24,8 +24,8 @@ from .python_source import write_source
 
 CONTESTANTS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,
-    "lowrank, eigen": {"rule": "eigen"},
     "lowrank": {},
+    "lowrank, `adam`": {"rule": "adam"},
     "lowrank, Muon": {"rule": "muon"},
 }
 SETTINGS = {"betas": (0.9, 0.95), "weight_decay": 0.1, "max_grad_norm": 1.0}

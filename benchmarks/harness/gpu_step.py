@@ -22,9 +22,9 @@ WARM_UP, CYCLE = 3, 6
 CASES = [("1b", 1, 1), ("7b", 4, 8)]
 """Model, nodes and ranks a node."""
 LAYOUTS = {
-    "FSDP2": ("fsdp2", "adam"),
-    "ZeRO": ("zero", "adam"),
-    "FSDP2, eigen": ("fsdp2", "eigen"),
+    "FSDP2": ("fsdp2", "eigen"),
+    "ZeRO": ("zero", "eigen"),
+    "FSDP2, `adam`": ("fsdp2", "adam"),
     "FSDP2, Muon": ("fsdp2", "muon"),
 }
 

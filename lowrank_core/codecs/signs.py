@@ -31,5 +31,5 @@ def decode(data: Tensor, dtype: torch.dtype) -> Tensor:
     scales = (codes.int().add_(_BIAS) << _DROPPED_BITS).view(torch.float32).to(dtype)
     scales = scales.mul_(codes != _ZERO).where(codes != _NOT_FINITE, torch.nan)
     shifts = torch.arange(8, dtype=torch.uint8, device=data.device)[:, None]
-    is_positive = (packed[..., None, :] >> shifts).bitwise_and_(1).flatten(-2).view(torch.bool)
-    return torch.where(is_positive, scales, -scales)
+    is_positive = (packed[..., None, :] >> shifts).bitwise_and_(1).flatten(-2)
+    return torch.addcmul(-scales, is_positive, 2 * scales)

@@ -11,7 +11,7 @@ from lowrank_core.comm.move import move
 from lowrank_core.layout.shard import Shard
 from lowrank_core.links.process_group import sent_per_byte
 from lowrank_core.log import phase
-from lowrank_core.method.clipping import clip_factor, follow_peak, spike_limit
+from lowrank_core.method.clipping import clip_factor, follow_peak, spike_damping, spike_limit
 from lowrank_core.method.outliers import LARGEST_NORM
 from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.rules.rule import Hyperparameters
@@ -262,11 +262,12 @@ class Engine:
 
     def _clip(self, averages: Averages) -> float:
         limit, clipped_by = averages.vote.intent.max_norm, self.pending_step().clipped_by
-        if not limit and clipped_by is None and self.strategy.limits_spikes:
-            limit = spike_limit(self.peak_norm)
-        clip = clip_factor(averages.norm, limit)
-        self.expected_clip = max(clip * (clipped_by or 1.0), self.expected_clip / 2)
+        limits_spikes = not limit and clipped_by is None and self.strategy.limits_spikes
+        clip = clip_factor(averages.norm, spike_limit(self.peak_norm) if limits_spikes else limit)
         self.peak_norm = follow_peak(self.peak_norm, clip * averages.norm)
+        if limits_spikes and self.settings.rule == "eigen":
+            clip *= spike_damping(clip)
+        self.expected_clip = max(clip * (clipped_by or 1.0), self.expected_clip / 2)
         return clip
 
     @contextmanager

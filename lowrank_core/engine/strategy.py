@@ -52,7 +52,7 @@ class Update(NamedTuple):
 
     attempt: Any
     figures: list[float]
-    """Those of the node's first rank, after its norm."""
+    """Those after the norm, summed over the node's ranks."""
     clip: float
     loss_scale: float
     groups: Sequence[Hyperparameters]

@@ -5,7 +5,7 @@ Every node decodes the same bytes and adds them in the same order, so replicas g
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,6 +59,8 @@ class Message:
         """`name` tells the user the step and the phase. `header` is a few numbers, which travel as they are."""
         self.name, self.header, self.codec = name, header, codec
         self.reply: Reply | None = None
+        self.notes: dict[Hashable, Any] = {}
+        """What the sender keeps for reading the reply. It does not travel."""
         self._entries: dict[Hashable, _Entry] = {}
         self._parts: dict[int, list[Tensor]] = {}
         self._unrounded: list[Tensor] = []

@@ -15,6 +15,14 @@ def spike_limit(recent_peak: float) -> float | None:
     return SPIKE * recent_peak if recent_peak > SMALLEST_PEAK else None
 
 
+def spike_damping(clip: float) -> float:
+    """Return a further factor for a spike that was clipped by `clip`. A large one then counts as the recent peak does.
+
+    It is for steps of a fixed size, which follow a spike at full length for as long as it dominates the momentum.
+    """
+    return max(clip, 1 / SPIKE)
+
+
 def follow_peak(recent_peak: float, clipped_norm: float) -> float:
     """A gradient that stays larger lifts the limit within a few steps."""
     return max(clipped_norm, FADING * recent_peak)

@@ -22,7 +22,7 @@ REFRESH_EVERY, EMBEDDING_REFRESH_EVERY, MUON_REFRESH_EVERY = 3, 2, 2
 DENSE_BITS, NORM_BITS = 16, 8
 """The fewest for each number of a dense gradient, and of the norm's sketch."""
 FREE_RANK, FREE_SIDE = 128, 1024
-"""Without a stated budget, the cap on the rank of a matrix whose shorter side is at most this long."""
+"""Without a stated budget, the cap on the side of a core, for a matrix whose shorter side is at most this long."""
 GROWTH, EMBEDDING_GROWTH = 1 / 8, 1 / 2
 """The cap grows by this with each further row. A wide model loses most to the cap in its embeddings and its head."""
 MARGIN = 0.99

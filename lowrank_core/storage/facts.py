@@ -13,7 +13,8 @@ from lowrank_core.layout.shard import Shard
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.planning.chunks import natural_order
 from lowrank_core.planning.schedule import Clock
-from lowrank_core.planning.selection import Parameter, select_rules
+from lowrank_core.planning.selection import select_rules
+from lowrank_core.settings import Settings
 from lowrank_core.stats import Stats
 
 Facts = dict[str, Any]
@@ -33,6 +34,7 @@ def describe(engine: Engine) -> Facts:
         "missed": {name: role.missed for name, role in engine.roles.items() if role.missed},
         "updates": {shard.name: int(count) for shard, count in engine.parts.counts.views.items()},
         "untrained": [shard.name for shard in engine.layout.shards if shard.name not in engine.roles],
+        "rule": engine.settings.rule,
         "rules": engine.plan.rules,
         "clocks": {name: stored_clock(clock) for name, clock in engine.strategy.clocks().items()},
         "recent_passes": list(engine.forecast.recent_passes),
@@ -55,7 +57,13 @@ def saved_step(facts: Facts) -> int:
     return facts["local"]["steps"] if "local" in facts else facts["stats"]["steps"]
 
 
-def saved_places(binding: Binding, facts: Facts) -> Places:
+def saved_settings(binding: Binding, facts: Facts) -> Settings:
+    """Return the settings to go on with. A run that began under the rule "adam" needs no setting to keep it."""
+    given = binding.given_settings
+    return replace(given, rule="adam") if (facts["rule"], given.rule) == ("adam", "eigen") else given
+
+
+def saved_places(binding: Binding, settings: Settings, facts: Facts) -> Places:
     """Return what the run was training when it was saved. That may differ from what is frozen now."""
     engine, saved, held = binding.engine, facts["structure"], set(binding.held)
     is_local = engine.settings.local_steps is not None
@@ -73,14 +81,15 @@ def saved_places(binding: Binding, facts: Facts) -> Places:
                 f"The checkpoint is of a different model: {name} is {then} there, and {now} here. Use the same model, "
                 "or load the weights only."
             )
+    kept_rules = _rules_to_keep(binding, settings, [shards[name] for name in saved], facts)
     ranks = {name: rank for name, (rank, *_) in saved.items()}
     if not is_local and facts["ranks_from"] != _what_decides_ranks(engine):
-        _check_ranks(engine, sorted((shards[name].info for name in saved), key=natural_order), ranks, facts)
-    kept_rules = _rules_to_keep(binding, [shards[name] for name in saved], facts)
+        infos = sorted((shards[name].info for name in saved), key=natural_order)
+        _check_ranks(make_plan(infos, settings, engine.layout.gradient_dtype.itemsize).ranks, ranks, facts)
     return {shards[n].param: Place(rank, facts["missed"].get(n, 0), kept_rules.get(n)) for n, rank in ranks.items()}
 
 
-def _rules_to_keep(binding: Binding, shards: Sequence[Shard], facts: Facts) -> dict[str, str]:
+def _rules_to_keep(binding: Binding, settings: Settings, shards: Sequence[Shard], facts: Facts) -> dict[str, str]:
     """Return the saved rules that the settings no longer give. A run may have such rules only from its own past."""
     if any(role.optimizer for role in binding.engine.roles.values()):
         return {}
@@ -88,10 +97,10 @@ def _rules_to_keep(binding: Binding, shards: Sequence[Shard], facts: Facts) -> d
     infos = [
         replace(s.info, rule=groups[s.param].get("rule"), use_muon=groups[s.param].get("use_muon")) for s in shards
     ]
-    now, saved = select_rules(infos, binding.engine.settings), facts["rules"]
+    now, saved = select_rules(infos, settings), facts["rules"]
     differing = {name: saved[name] for name, rule in now.items() if saved[name] != rule}
-    by_shape = select_rules([replace(info, is_hidden=True) for info in infos], binding.engine.settings)
-    for name, rule in differing.items():
+    by_shape = select_rules([replace(info, is_hidden=True) for info in infos], settings)
+    for name, rule in sorted(differing.items(), key=lambda item: item[1] != facts["rule"]):
         if rule != by_shape[name]:
             raise LowRankError(
                 f"{name} has {rule.title()} in the checkpoint and {now[name].title()} now. Use the 'rule' that the run "
@@ -100,8 +109,7 @@ def _rules_to_keep(binding: Binding, shards: Sequence[Shard], facts: Facts) -> d
     return differing
 
 
-def _check_ranks(engine: Engine, trained: Sequence[Parameter], saved: dict[str, int], facts: Facts) -> None:
-    now = make_plan(trained, engine.settings, engine.layout.gradient_dtype.itemsize).ranks
+def _check_ranks(now: dict[str, int], saved: dict[str, int], facts: Facts) -> None:
     name = min((name for name in saved if saved[name] != now.get(name, 0)), default=None)
     if name is None:
         return

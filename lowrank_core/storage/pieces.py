@@ -19,11 +19,12 @@ from lowrank_core.comm.collectives import world_rank, world_size
 from lowrank_core.engine.engine import REMAINDER, Engine
 from lowrank_core.engine.strategy import is_unsent
 from lowrank_core.errors import LowRankError
+from lowrank_core.log import logger
 from lowrank_core.spans import Span
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
 from . import migrations
-from .facts import Facts, describe, restore_facts, saved_places, saved_step
+from .facts import Facts, describe, restore_facts, saved_places, saved_settings, saved_step
 from .local_pieces import fill_local, save_local
 from .other_state import load_other_state, save_other_state
 from .parts import Piece, assemble, covers, part, parts_in, require_cover
@@ -85,18 +86,21 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
         facts = [json.loads(piece["facts"]) for piece in pieces]
         if len(set(map(saved_step, facts))) > 1:
             raise LowRankError("The state is of ranks at different steps. Load what all ranks saved at one step.")
-        places = saved_places(binding, facts[0])
+        settings = saved_settings(binding, facts[0])
+        places = saved_places(binding, settings, facts[0])
     require_agreement({"the step of the checkpoint": saved_step(facts[0])}, SAME_CHECKPOINT)
-    differs = any(gather_json(places != binding.places or not binding.is_open))
+    differs = any(gather_json((settings, places) != (binding.engine.settings, binding.places) or not binding.is_open))
     if differs or any(gather_json(version < FORMAT_VERSION)):
         abandon_any_step(binding)
-    with binding.trying(places) if differs else nullcontext():
+    with binding.trying(settings, places) if differs else nullcontext():
         if isinstance(binding.engine.strategy, LocalSteps):
             fill_local(binding.engine, pieces, facts, partial(abandon_any_step, binding))
         else:
             _fill(binding, migrations.fit_to(binding.engine.layout, pieces, version), facts)
     load_other_state(binding, pieces, facts)
     binding.engine.state_changed()
+    if settings != binding.given_settings and world_rank() == 0:
+        logger.info("lowrank goes on with the checkpoint's rule, %s. To switch, load the weights only.", settings.rule)
 
 
 def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:

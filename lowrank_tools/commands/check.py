@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowrank_core.choices import CHOICES
 from lowrank_core.comm.agreement import all_ranks, gather_json
 from lowrank_core.comm.collectives import all_to_all, over_gloo, world_size
 from lowrank_core.comm.topology import Topology, from_node_size, machines
@@ -51,6 +52,7 @@ class Finding(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, nargs="+", default=BACKENDS, help="default: all")
+    parser.add_argument("--rule", choices=CHOICES["rule"], help="default: lowrank's own")
     parser.add_argument("--node-size", type=at_least(1), help="ranks that share a fast link")
     parser.add_argument("--json", action="store_true", help="end with the results as one line of JSON")
     add_launch(parser, timeout=120)
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             if backend.startswith("zero") and not all(gather_json(has_deepspeed())):
                 say(f"{backend:6} not checked: DeepSpeed is not installed on every node")
                 continue
-            findings[backend] = _examine(backend, topology.node_size)
+            findings[backend] = _examine(backend, args.rule, topology.node_size)
             say(f"{backend:6} {findings[backend]}")
         for name, send, ranks, lanes in (
             ("inside a node", _send_in_node, topology.node_size, 1),
@@ -90,9 +92,9 @@ def run(args: argparse.Namespace) -> int:
     return int(not findings or not all(finding.is_sound for finding in findings.values()))
 
 
-def _examine(backend: str, node_size: int) -> Finding:
+def _examine(backend: str, rule: str | None, node_size: int) -> Finding:
     """Both runs accumulate, clip, and overlap several buckets and chunks with backward, as a large model does."""
-    settings = {"node_size": node_size, "max_grad_norm": 0.3}
+    settings = {"rule": rule, "node_size": node_size, "max_grad_norm": 0.3}
     with audit.as_for_a_large_model():
         exact = audit.audit_against_reference(Setup(backend, settings, accumulation=2))
         shipped = audit.audit_error_feedback(Setup(backend, settings | {"offload": True}, dtype="bf16", accumulation=2))

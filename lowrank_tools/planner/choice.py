@@ -20,6 +20,8 @@ BITS_A_SYNC, FEWEST_LOCAL_STEPS = 0.32, 10
 """Local steps are as many as leave each sync this many bits a parameter."""
 MUON_MAY_COST = 1.1
 """In time. It has saved about a tenth of the tokens."""
+EIGEN_MAY_COST = 1.2
+"""In time, over the rule "adam", which has needed at least a fifth more tokens."""
 AS_FAST = 1.02
 ROOM_FOR_MICRO_BATCHES = 0.8
 """They grow only while they leave this share of the memory in use, or less."""
@@ -83,7 +85,16 @@ def _budgets(work: Workload, given: Settings) -> Iterator[Settings]:
 
 def _with_rule(work: Workload, given: Settings, budget: Settings, may_use_muon: bool, may_batch: bool) -> Choice:
     plain = _with_layout(work, given, budget, may_batch)
-    if not may_use_muon or "rule" in given:
+    if "rule" in given:
+        return plain
+    if read_settings(given | budget).rule == "eigen":
+        try:
+            lighter = _with_layout(work, given, budget | {"rule": "adam"}, may_batch)
+        except LowRankError:  # Its ranks cannot go as low as the budget.
+            return plain
+        is_worth_it = plain.fits and plain.estimate.seconds <= EIGEN_MAY_COST * lighter.estimate.seconds
+        return plain if is_worth_it or not lighter.fits else lighter
+    if not may_use_muon or "local_steps" not in given | budget:
         return plain
     muon = _with_layout(work, given, budget | {"rule": "muon"}, may_batch)
     is_worth_it = muon.fits and muon.estimate.seconds <= MUON_MAY_COST * plain.estimate.seconds

@@ -10,8 +10,8 @@ from torch import nn
 
 import fsdp_lowrank
 from lowrank_core import LowRankError
-from lowrank_tools.training.audit import replicas_agree
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
+from lowrank_tools.training.whole_state import replicas_agree
 from tests.layouts import everything, identical, probe, train
 from tests.scripts import WORLDS, Script, mine, on
 

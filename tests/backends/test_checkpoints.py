@@ -350,23 +350,22 @@ def test_scripts_that_version_2_saved_under_enable_go_on_as_they_would_have(rank
 
 
 def test_a_wide_run_of_version_1_keeps_the_rank_of_its_embedding(tmp_path):
-    def begin():
-        return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088))
+    def begin(rule):
+        return fsdp_lowrank.wrap(torch.nn.Embedding(1100, 1088), rule=rule)
 
     with mock.patch("lowrank_core.planning.budget.EMBEDDING_GROWTH", 1 / 8):
-        older = begin()
+        older = begin("adam")
     with mock.patch("lowrank_core.storage.facts._what_decides_ranks", return_value=None):
         fsdp_lowrank.save_checkpoint(tmp_path, older)
-    optimizer = begin()
-    assert optimizer.engine.plan.ranks == {"weight": 128 + 64 // 2}
-    fsdp_lowrank.load_checkpoint(tmp_path, optimizer)
-    assert optimizer.engine.plan.ranks == {"weight": 1088 // 8}
+    assert begin("adam").engine.plan.ranks == {"weight": 128 + 64 // 2}
+    fsdp_lowrank.load_checkpoint(tmp_path, optimizer := begin(None))
+    assert optimizer.engine.plan.ranks == {"weight": 1088 // 8} and optimizer.engine.plan.rules == {"weight": "adam"}
 
 
 def small_run_with_a_pattern(compress=("1.weight",)):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8))
-    optimizer = fsdp_lowrank.wrap(model, rank=32, wire_bits=16, compress=compress)
+    optimizer = fsdp_lowrank.wrap(model, rule="adam", rank=32, wire_bits=16, compress=compress)
 
     def step():
         model(torch.eye(32)).square().mean().backward()

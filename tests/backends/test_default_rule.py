@@ -9,7 +9,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fsdp_lowrank
-from lowrank_tools.training.audit import TOLERANCE, Follower
+from lowrank_tools.training.audit import TOLERANCE
+from lowrank_tools.training.cores_audit import Follower
 from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import cases, probe
 
@@ -50,21 +51,35 @@ def test_rows_that_never_had_a_gradient_stay_as_they_are(ranks, backend, world, 
     assert tokens == list(range(KEPT_ROWS, 101)) and positions == list(range(8))
 
 
-def loss_after_a_spike(size):
-    trainee, losses = probe("ddp", wire_bits=None), []
+def loss_after_a_spike(size, rule):
+    trainee, losses = probe("ddp", wire_bits=None, rule=rule), []
     for step in range(40):
         is_spike = step == 20 and size > 1
         losses.append(train_step(trainee, batch(step, 24).flip(1) if is_spike else batch(step, 24), size**is_spike))
     return sum(losses[-10:])
 
 
-def test_without_clipping_a_spike_is_soon_forgotten(ranks):
-    calm, spiked = (ranks(1).run(loss_after_a_spike, size)[0] for size in (1, 300))
+@pytest.mark.parametrize("rule", ["eigen", "adam"])
+def test_without_clipping_a_spike_is_soon_forgotten(ranks, rule):
+    calm, spiked = (ranks(1).run(loss_after_a_spike, size, rule)[0] for size in (1, 300))
     assert spiked < 1.1 * calm
 
 
-def factors_while_the_gradient_grows():
+def factors_under_the_eigen_rule():
     trainee, factors = probe("ddp"), []
+    for step, weight in enumerate([1, 1, 1, *7 * [100]]):
+        train_step(trainee, batch(step, 24), weight)
+        factors.append(trainee.optimizer.engine.last_update[0])
+    return factors
+
+
+def test_the_eigen_rule_counts_a_large_spike_as_the_peak_and_soon_takes_a_lasting_one_whole(ranks):
+    factors = ranks(1).run(factors_under_the_eigen_rule)[0]
+    assert factors[:3] == [1, 1, 1] and 0.005 < factors[3] < 0.02 and factors[-3:] == [1, 1, 1]
+
+
+def factors_while_the_gradient_grows():
+    trainee, factors = probe("ddp", rule="adam"), []
     follower = Follower(Probe(), trainee.optimizer)
     for step, weight in enumerate([0, 1, 1, 100, 100, 100, 100, 100]):
         train_step(trainee, batch(step, 24), weight)

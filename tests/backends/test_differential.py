@@ -17,8 +17,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_lowrank
-from lowrank_tools.training.audit import TOLERANCE, Follower, as_for_a_large_model, replicas_agree, whole_weights
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.cores_audit import Follower
+from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.scripts import mesh
 
 STEPS, WIDTH, RANKS = 12, 34, 4
@@ -171,7 +173,8 @@ def mean(gradients):
 class Subject:
     def __init__(self, kind, is_dense):
         self.kind, self.module, self.calls = kind, Net(kind == "ddp"), []
-        settings = {"dense": ["*"]} if is_dense else {"rank": 5, "refresh_every": 3, "max_grad_norm": 0.8}
+        compressed = {"rule": "adam", "rank": 5, "refresh_every": 3, "max_grad_norm": 0.8}
+        settings = {"dense": ["*"]} if is_dense else compressed
         settings, groups = (
             ADAM | {"node_size": 2, "wire_bits": 32} | settings,
             groups_of if is_dense else nn.Module.parameters,

@@ -8,18 +8,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 import fsdp_lowrank
+from benchmarks.harness.panel.threaded_nodes import plan_for
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import all_gather
 from lowrank_core.comm.collectives import world as everyone
-from lowrank_core.method.eigen.reference import Reference
-from lowrank_core.method.eigen.slab import WAITS
-from lowrank_core.method.projection import BASES
 from lowrank_core.planning import eigen
-from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, replicas_agree, whole_weights
+from lowrank_core.settings import read_settings
+from lowrank_tools.training import audit
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
+from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import Probe, batch, train_step
+from lowrank_tools.training.whole_state import replicas_agree, whole_field
 from tests.backends import test_checkpoints as checkpoints
 from tests.layouts import DISTINCT, cases, everything, identical, probe, train
 
@@ -34,55 +35,6 @@ def with_slabs():
     return stack
 
 
-def whole_field(engine, shard, field):
-    """Return (slabs, ...), put together from the ranks of this node."""
-    plan, (span, values) = engine.plan.matrices[shard.name], engine.fields()[shard].get(field, (None, None))
-    whole = torch.zeros(plan.slabs, *plan.slab.shapes[field], dtype=torch.float64)
-    if span is None:
-        return whole
-    span.of(whole.view(-1)).copy_(values)
-    return all_gather(whole, engine.layout.topology.fast).sum(0)
-
-
-class Follower:
-    """Steps a twin in fp64: a reference for each slab, and torch's AdamW for the rest."""
-
-    def __init__(self, twin, optimizer):
-        self.twin, self.engine, self.settings = twin.double(), optimizer.engine, optimizer.settings
-        self.nodes, matrices, settings = self.engine.layout.topology.nodes, self.engine.plan.matrices, self.settings
-        self.slabs = {}
-        for shard in (shard for shard in self.engine.shards if shard.name in matrices):
-            slab, bases = matrices[shard.name].slab, [whole_field(self.engine, shard, name) for name in BASES]
-            shape = slab.rows, slab.columns
-            self.slabs[shard] = [Reference(shape, p, self.nodes, settings.betas[0], settings.eps) for p in zip(*bases)]
-        rest = [param for name, param in twin.named_parameters() if name not in matrices and param.requires_grad]
-        self.adamw = torch.optim.AdamW(rest, settings.lr, settings.betas, settings.eps, settings.weight_decay)
-
-    def step_beside(self, trainee, tokens):
-        engine, strategy, forecast = self.engine, self.engine.strategy, self.engine.expected_clip
-        by_batch = zip(strategy.matrices, strategy.schedule.sides(engine.stats.steps + 1))
-        sides = {shard: side for matrices, side in by_batch for shard in matrices.shards}
-        train_step(trainee, tokens)
-        weights = {name: param for name, param in self.twin.named_parameters() if param.requires_grad}
-        by_node = [torch.autograd.grad(self.twin(part), list(weights.values())) for part in tokens.chunk(self.nodes)]
-        gradients = dict(zip(weights, map(torch.stack, zip(*by_node))))
-        clip = min(1.0, self.settings.max_grad_norm / (engine.stats.grad_norm + 1e-6))
-        for name, weight in weights.items():
-            weight.grad = clip * gradients[name].mean(0)
-        self.adamw.step()
-        for shard, slabs in self.slabs.items():
-            plan, weight = engine.plan.matrices[shard.name], weights[shard.name].detach()
-            rows = gradients[shard.name].view(self.nodes, plan.rows, plan.columns)
-            parts = F.pad(rows, (0, 0, 0, plan.slabs * plan.slab.rows - plan.rows)).chunk(plan.slabs, 1)
-            steps = zip(slabs, parts, whole_field(engine, shard, WAITS) == 0)
-            direction = torch.cat(
-                [slab.direction(part, due, sides[shard], forecast, clip) for slab, part, due in steps]
-            )
-            size = self.settings.lr * (0.37 * 1.3 if shard.info.embedding else 0.83 * 0.9)
-            weight.mul_(1 - self.settings.lr * self.settings.weight_decay)
-            weight.sub_(direction[: plan.rows].view_as(weight), alpha=size)
-
-
 def untied():
     """Few of its embedding's rows have a gradient at first, and some never do."""
     model = Probe(vocabulary=109)
@@ -92,14 +44,10 @@ def untied():
 
 def distance_from_reference(backend, node_size, offload):
     with with_slabs():
-        settings = {"rule": "eigen", "rank": 11, "max_grad_norm": 0.3, "offload": offload}
-        trainee = probe(backend, node_size, untied(), accumulation=2, **settings)
-        follower, start = Follower(untied(), trainee.optimizer), untied().state_dict()
-        assert {plan.slabs for plan in follower.engine.plan.matrices.values()} == {1, 2, 3}
-        for step in range(7):
-            follower.step_beside(trainee, batch(step, 12 if dist.get_world_size() == 3 else 8))
-    expected, weights = follower.twin.state_dict(), whole_weights(follower.engine)
-    return max(float((w - expected[n]).norm() / (expected[n] - start[n]).norm()) for n, w in weights.items())
+        settings = {"rank": 11, "max_grad_norm": 0.3, "offload": offload, "node_size": node_size}
+        plans = plan_for(untied(), read_settings({"rank": 11})).matrices
+        assert {plan.slabs for plan in plans.values()} == {1, 2, 3}
+        return audit.distance_from_reference(Setup(backend, settings, accumulation=2), untied(), steps=7)
 
 
 @cases("2", "3", "2x2")
@@ -233,7 +181,7 @@ def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_pat
         saved = ended
 
 
-def test_a_group_may_keep_the_default_rule_beside_it_within_one_budget():
+def test_a_group_may_have_the_rule_adam_beside_it_within_one_budget():
     model = Probe()
     groups = [{"params": model.blocks.parameters()}, {"params": model.head.parameters(), "rule": "adam"}]
     optimizer = fsdp_lowrank.wrap(model, groups, rule="eigen", bits=3, lr=0.02)
@@ -242,9 +190,52 @@ def test_a_group_may_keep_the_default_rule_beside_it_within_one_budget():
         losses.append((loss := model(batch(step, 16))).item())
         loss.backward()
         optimizer.step()
-    assert "exp_avg_sq" in optimizer.state[model.head.weight] and list(optimizer.stats.captured) == ["embedding.weight"]
+    assert "exp_avg_sq" in optimizer.state[model.head.weight]
+    assert optimizer.stats.captured.keys() == optimizer.engine.plan.matrices.keys()
     assert "exp_avg_sq" not in optimizer.state[model.blocks[0].up.weight] and losses[-1] < 0.75 * losses[0]
     assert 2.7 < 8 * optimizer.engine.plan.average_bytes / sum(s.info.numel for s in optimizer.engine.shards) <= 3
+
+
+def captured_shares():
+    """The gradients of the first layer lie in two directions, and those of the others in all."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(3)))
+    optimizer, plane = fsdp_lowrank.wrap(model, node_size=2), torch.randn(2, 64)
+    for _ in range(48):
+        gradients = [torch.randn(64, 2) @ plane, *torch.randn(2, 64, 64)]
+        torch.autograd.backward(list(model.parameters()), gradients)
+        optimizer.step()
+    return list(optimizer.stats.captured.values())
+
+
+def test_the_captured_share_is_that_of_the_strong_directions_whoever_owns_them(ranks):
+    first, second = ranks(2).run(captured_shares)
+    assert first == second and first[0] > 0.9 and first[1:] == pytest.approx([1 / 8, 1 / 8], rel=0.15)
+
+
+def test_a_run_of_the_rule_adam_goes_on_exactly_with_no_rule_set(tmp_path):
+    def trained(optimizer, model, steps):
+        for step in steps:
+            model(batch(step, 8)).backward()
+            optimizer.step()
+            model.blocks[0].up.requires_grad_(step > 4)
+        return everything(SimpleNamespace(optimizer=optimizer))
+
+    old = fsdp_lowrank.wrap(model := Probe(), rule="adam", bits=4)
+    trained(old, model, range(4))
+    fsdp_lowrank.save_checkpoint(tmp_path, old)
+    expected = trained(old, model, range(4, 8))
+    new = fsdp_lowrank.wrap(model := Probe(seed=1), bits=4)
+    assert set(new.engine.plan.rules.values()) == {"eigen"}
+    model.blocks[0].up.requires_grad_(False)
+    fsdp_lowrank.load_checkpoint(tmp_path, new)
+    assert identical(trained(new, model, range(4, 8)), expected)
+
+
+def test_a_run_of_the_eigen_rule_is_refused_under_another(tmp_path):
+    fsdp_lowrank.save_checkpoint(tmp_path, fsdp_lowrank.wrap(Probe()))
+    with pytest.raises(LowRankError, match="Eigen in the checkpoint and Adam now"):
+        fsdp_lowrank.load_checkpoint(tmp_path, fsdp_lowrank.wrap(Probe(), rule="adam"))
 
 
 def test_a_run_goes_on_with_another_budget_and_all_its_state(tmp_path):
@@ -278,7 +269,8 @@ def test_clipping_by_hand_is_the_same_as_by_the_setting():
 @pytest.mark.parametrize(
     ("setting", "value"), [("local_steps", 4), ("residual", False), ("equalize", False), ("preset", "tsr-adam")]
 )
-def test_what_it_does_not_go_with_is_refused_by_name(setting, value):
+def test_what_it_does_not_go_with_changes_the_default_and_is_refused_by_name(setting, value):
+    assert read_settings({setting: value}).rule == "adam" and read_settings({"rank": 8}).rule == "eigen"
     model = Probe()
     with pytest.raises(LowRankError, match=setting):
         fsdp_lowrank.wrap(model, [{"params": model.parameters(), "rule": "eigen"}], **{setting: value})

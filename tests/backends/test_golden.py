@@ -1,4 +1,4 @@
-"""Stored loss curves at the default settings, which catch a drift of the numerics.
+"""Stored loss curves at each rule's default settings, which catch a drift of the numerics.
 
 `python -m tests.backends.test_golden` records them again, for a change that is meant to move them.
 """
@@ -15,12 +15,15 @@ from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import batch
 
 CURVES = Path(__file__).with_name("golden.json")
+ADAM, CLIP = {"rule": "adam"}, {"max_grad_norm": 1.0}
 RUNS = {
-    "ddp, 1 rank": (1, Setup("ddp")),
-    "zero2, 2 nodes": (2, Setup("zero2", {"max_grad_norm": 1.0})),
-    "fsdp1, 3 nodes": (3, Setup("fsdp1", {"max_grad_norm": 1.0})),
-    "zero3, 2x2, bf16": (4, Setup("zero3", {"node_size": 2}, dtype="bf16")),
-    "fsdp2, 2x2": (4, Setup("fsdp2", {"node_size": 2, "max_grad_norm": 1.0})),
+    "eigen, zero2, 2 nodes": (2, Setup("zero2")),
+    "eigen, fsdp1, 3 nodes": (3, Setup("fsdp1", CLIP)),
+    "ddp, 1 rank": (1, Setup("ddp", ADAM)),
+    "zero2, 2 nodes": (2, Setup("zero2", ADAM | CLIP)),
+    "fsdp1, 3 nodes": (3, Setup("fsdp1", ADAM | CLIP)),
+    "zero3, 2x2, bf16": (4, Setup("zero3", ADAM | {"node_size": 2}, dtype="bf16")),
+    "fsdp2, 2x2": (4, Setup("fsdp2", ADAM | CLIP | {"node_size": 2})),
     "the published recipe": (2, Setup("ddp", {"preset": "tsr-adam", "rank": 8, "refresh_every": 5})),
 }
 
@@ -35,7 +38,9 @@ def curve(setup):
     return losses
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if world > 2 else ()) for name, (world, _) in RUNS.items()]
+)
 def test_the_loss_follows_its_stored_curve(ranks, name):
     """The margin is for other processors and orders of summation, whose last bits the wire's rounding amplifies."""
     world, setup = RUNS[name]

@@ -12,8 +12,9 @@ from torch import nn
 import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.comm.replicas import fingerprint
-from lowrank_tools.training.audit import as_for_a_large_model, replicas_agree, whole_weights
+from lowrank_tools.training.audit import as_for_a_large_model
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
+from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.layouts import identical, probe
 from tests.local_steps.common import is_same_everywhere, local, shared
 from tests.scripts import Script, mine, on

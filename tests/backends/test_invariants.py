@@ -10,14 +10,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lowrank_core.method.projection import BASES, ENERGIES
-from lowrank_tools.training.audit import (
-    TOLERANCE,
-    Follower,
-    as_for_a_large_model,
-    audit_error_feedback,
-    distance_from_reference,
-)
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, audit_error_feedback, distance_from_reference
 from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.cores_audit import Follower
 from lowrank_tools.training.probe import Probe, batch, train_step
 from tests.layouts import DISTINCT, cases, everything, identical, link_hops, probe, train
 
@@ -26,7 +21,7 @@ ALL = ("1", "2", "3", "2x2")
 
 @cases(*ALL, "1x2", "3x2")
 def test_follows_the_reference(ranks, backend, world, node_size):
-    setup = Setup(backend, {"node_size": node_size})
+    setup = Setup(backend, {"rule": "adam", "node_size": node_size})
     assert ranks(world).run(distance_from_reference, setup)[0] < TOLERANCE
 
 
@@ -38,9 +33,12 @@ def in_chunks(setup, recompute):
 
 
 @cases("3", "2x2")
-@pytest.mark.parametrize("recompute", [False, True], ids=["checkpointed", "reentrant"])
-def test_follows_with_accumulation_clipping_recomputation_and_overlap(ranks, backend, world, node_size, recompute):
-    setup = Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3, "offload": recompute}, accumulation=2)
+@pytest.mark.parametrize(("recompute", "rule"), [(False, "eigen"), (True, "adam")], ids=["checkpointed", "reentrant"])
+def test_follows_with_accumulation_clipping_recomputation_and_overlap(
+    ranks, backend, world, node_size, recompute, rule
+):
+    settings = {"rule": rule, "node_size": node_size, "max_grad_norm": 0.3, "offload": recompute}
+    setup = Setup(backend, settings, accumulation=2)
     assert ranks(world).run(in_chunks, setup, recompute)[0] < TOLERANCE
 
 
@@ -50,14 +48,18 @@ def balance(setup):
 
 
 @cases("2", "2x2", "3x2", backends=DISTINCT)
-def test_with_the_shipped_defaults_all_that_went_in_was_sent_or_is_in_the_residual(ranks, backend, world, node_size):
-    audit = ranks(world).run(balance, Setup(backend, {"node_size": node_size, "max_grad_norm": 0.3}))[0]
-    assert audit.error < 1e-4 and audit.replicas_agree
+@pytest.mark.parametrize(("rule", "tolerance"), [("adam", 1e-4), ("eigen", 2e-2)], ids=["adam", "eigen"])
+def test_with_the_shipped_defaults_all_that_went_in_was_sent_or_is_in_the_residual(
+    ranks, backend, world, node_size, rule, tolerance
+):
+    """The eigen rule keeps its residual in bf16."""
+    audit = ranks(world).run(balance, Setup(backend, {"rule": rule, "node_size": node_size, "max_grad_norm": 0.3}))[0]
+    assert audit.error < tolerance and audit.replicas_agree
 
 
 @cases("2", "3x2", backends=["ddp"])
 def test_the_same_at_two_bits(ranks, backend, world, node_size):
-    audit = ranks(world).run(balance, Setup(backend, {"node_size": node_size, "wire_bits": 2}))[0]
+    audit = ranks(world).run(balance, Setup(backend, {"rule": "adam", "node_size": node_size, "wire_bits": 2}))[0]
     assert audit.error < 1e-4 and audit.replicas_agree
 
 
@@ -160,7 +162,7 @@ def collectives_when_one_rank_branches(backend, node_size, may_differ):
 
     with ExitStack() as stack:
         stack.enter_context(as_for_a_large_model())
-        trainee = probe(backend, node_size, Branching())
+        trainee = probe(backend, node_size, Branching(), rule="adam")
         follower, topology = Follower(Branching(), trainee.optimizer), trainee.optimizer.engine.layout.topology
         for name in ("all_to_all_single", GATHER):
             stack.enter_context(mock.patch.object(dist, name, recorded(name, getattr(dist, name))))
@@ -226,11 +228,12 @@ def test_a_non_finite_step_is_skipped_everywhere(ranks, backend, world, node_siz
 
 def norms(backend, node_size):
     trainee, tokens = probe(backend, node_size, max_grad_norm=0.1), batch(0, 12)
-    follower = Follower(Probe(), trainee.optimizer)
+    exact = Probe().double()
+    exact(tokens).backward()
     train_step(trainee, tokens)
     if backend.startswith("zero"):
         assert trainee.model.get_global_grad_norm() == trainee.optimizer.stats.grad_norm
-    return trainee.optimizer.stats.grad_norm, follower.follow(follower.model(tokens))
+    return trainee.optimizer.stats.grad_norm, float(torch.nn.utils.clip_grad_norm_(exact.parameters(), 1))
 
 
 @cases(*ALL)

@@ -17,9 +17,11 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.engine import passes, pending
 from lowrank_core.engine.pending import PendingStep
-from lowrank_tools.training.audit import TOLERANCE, Follower, as_for_a_large_model, replicas_agree, whole_weights
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.cores_audit import Follower
 from lowrank_tools.training.probe import SETTINGS, batch
+from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.layouts import everything, identical, probe, train
 
 LAYERS, WIDTH, STEPS = 6, 33, 14
@@ -58,7 +60,7 @@ class Player:
 
     def __init__(self, kind, seed):
         self.kind, self.twin, model = kind, Stack(seed), Stack(seed)
-        settings = SETTINGS | {"node_size": 2}
+        settings = SETTINGS | {"rule": "adam", "node_size": 2}
         if kind.startswith("zero"):
             trainee = prepare(model, Setup(kind, settings))
             self.model, self.optimizer = trainee.model, trainee.optimizer

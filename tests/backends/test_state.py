@@ -25,14 +25,21 @@ RESETS = {
 }
 
 
-def test_the_state_has_the_moments_by_adamws_names():
-    optimizer = fsdp_lowrank.wrap(model := Probe(), **SETTINGS)
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("adam", {"exp_avg": (25,), "exp_avg_sq": (25,), "residual": (41, 35)}),
+        ("eigen", {"exp_avg": (48 * 40,), "residual": (48 * 40,)}),
+    ],
+)
+def test_the_state_has_the_moments_by_adamws_names(rule, expected):
+    optimizer = fsdp_lowrank.wrap(model := Probe(), rule=rule, **SETTINGS)
     model(batch(0, 4)).backward()
     optimizer.step()
     vector, matrix = model.blocks[0].up.bias, model.blocks[0].up.weight
     torch.testing.assert_close(optimizer.state[vector]["exp_avg"], 0.1 * vector.grad)
     shapes = {name: tuple(value.shape) for name, value in optimizer.state[matrix].items()}
-    assert shapes == {"step": (), "exp_avg": (25,), "exp_avg_sq": (25,), "residual": matrix.shape}
+    assert shapes == {"step": (), **expected}
     assert optimizer.state[matrix]["step"] == 1 and optimizer.state[matrix]["residual"].any()
     optimizer.state[matrix]["exp_avg"] = torch.ones_like(matrix)
     with pytest.raises(LowRankError, match="Edit the tensor in place"):

@@ -16,9 +16,10 @@ from deepspeed.runtime.zero import unwrap_model_for_generation
 import ds_lowrank
 from ds_lowrank._deepspeed import avoid_compiling
 from ds_lowrank.engine import LowRankEngine
-from lowrank_tools.training.audit import TOLERANCE, distance_from_reference, replicas_agree
+from lowrank_tools.training.audit import TOLERANCE, distance_from_reference
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
+from lowrank_tools.training.whole_state import replicas_agree
 from tests.layouts import cases, identical, probe, train
 
 BASE = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}

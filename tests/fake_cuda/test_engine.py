@@ -29,7 +29,7 @@ from .streams import RACE, REUSE, WRONG_DEVICE, thread
 STEPS, SETTLED = 7, 2
 LOCAL = {"local_steps": 3, "sync_delay": 2}
 RUNS = {
-    "adam": {"rank": 4},
+    "adam": {"rank": 4, "rule": "adam"},
     "muon": {"rank": 4, "rule": "muon"},
     "eigen": {"rank": 4, "rule": "eigen"},
     "published": {"rank": 4, "preset": "tsr-adam", "embedding_refresh_every": 100},
@@ -121,7 +121,7 @@ def worlds():
         for offloads in (False, True):
             for nodes, node_size, dtype in ((2, 2, torch.bfloat16), (3, 1, torch.float32), (1, 2, torch.float32)):
                 name = f"{run}-{'offload' if offloads else 'resident'}-{nodes} nodes of {node_size}"
-                is_quick = name == "adam-offload-1 nodes of 2"
+                is_quick = name == "eigen-offload-1 nodes of 2"
                 marks = () if is_quick else pytest.mark.slow
                 yield pytest.param(nodes * node_size, (run, node_size, offloads, dtype), id=name, marks=marks)
 

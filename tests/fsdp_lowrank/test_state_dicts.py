@@ -32,9 +32,10 @@ class Flattened:
         set_state_dict(*self._owners, model_state_dict=weights, optim_state_dict=optimizer, options=self._options)
 
 
-def leg(kind, way, source, steps, target):
+def leg(kind, way, source, steps, target, rule=None):
     """`way` is how the script gets its optimizer."""
-    with fsdp_lowrank.enable(**OWN) if way == "enable" else nullcontext(), warnings.catch_warnings(record=True) as said:
+    enabled = fsdp_lowrank.enable(rule=rule, **OWN) if way == "enable" else nullcontext()
+    with enabled, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         script = Script(kind, Probe(seed=int(source is not None)))
         script.with_lowrank(node_size=None) if way == "wrap" else script.with_adamw()
@@ -65,14 +66,17 @@ def test_flattened_state_resumes_on_other_numbers_of_ranks_and_before_the_first_
 def test_adamws_checkpoint_resumes_under_enable_with_a_warning_and_ours_is_no_larger(ranks, tmp_path):
     stock, _ = run(ranks(4), "hybrid", "adamw", None, range(4), tmp_path / "longer")
     run(ranks(4), "hybrid", "adamw", None, range(3), tmp_path / "stock")
-    losses, said = run(ranks(4), "hybrid", "enable", tmp_path / "stock", range(3, 5), tmp_path / "ours")
+    losses, said = run(ranks(4), "hybrid", "enable", tmp_path / "stock", range(3, 5), tmp_path / "ours", "adam")
     assert losses[0] == stock[3] and "fresh optimizer" in said
+    run(ranks(4), "hybrid", "enable", tmp_path / "stock", range(3, 5), tmp_path / "eigen")
+    run(ranks(4), "hybrid", "enable", None, range(2), tmp_path / "eigen from the start")
 
     def numbers(name):
         stored = dcp.FileSystemReader(tmp_path / name).read_metadata().state_dict_metadata.values()
         return sum(each.size.numel() * each.properties.dtype.itemsize for each in stored if hasattr(each, "size"))
 
     assert numbers("ours") < 1.5 * numbers("stock")
+    assert numbers("eigen") == pytest.approx(numbers("eigen from the start"), rel=0.01)
 
 
 def saved_by_rank_0(consolidates, path):

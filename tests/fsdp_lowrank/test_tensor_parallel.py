@@ -9,7 +9,8 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fsdp_lowrank
-from lowrank_tools.training.audit import TOLERANCE, Follower
+from lowrank_tools.training.audit import TOLERANCE
+from lowrank_tools.training.cores_audit import Follower
 from lowrank_tools.training.probe import Probe, batch
 from tests.backends.test_checkpoints import load_distributed, save_distributed
 from tests.scripts import Script, mesh

@@ -19,7 +19,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
-from lowrank_tools.training.audit import TOLERANCE, Follower, as_for_a_large_model, distance_from_reference
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, distance_from_reference, follower_of
 from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import SETTINGS, Block, Probe, batch
 from tests.layouts import cases, probe, train
@@ -45,7 +45,7 @@ def shard(model, **options):
 
 def follows(model, optimizer, twin, no_sync=nullcontext):
     """The largest relative error of the loss over a few steps of two micro-batches."""
-    follower, errors = Follower(twin, optimizer), []
+    follower, errors = follower_of(twin, optimizer), []
     for step in range(6):
         first, second = mine(tokens := batch(step, 24)).chunk(2)
         with no_sync():
@@ -54,7 +54,7 @@ def follows(model, optimizer, twin, no_sync=nullcontext):
         optimizer.step()
         optimizer.zero_grad()
         errors.append(abs(2 * loss.item() / follower.model(second).item() - 1))
-        follower.follow(follower.model(tokens))
+        follower.follow_batch(tokens)
     return max(errors)
 
 

@@ -12,9 +12,9 @@ from benchmarks.harness.panel.workload import Workload
 from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.replicas import checksum
 from lowrank_core.planning.syncs import LAST_AVERAGE_BITS
-from lowrank_tools.training.audit import whole_weights
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch
+from lowrank_tools.training.whole_state import whole_weights
 from tests.layouts import with_frozen_as_buffers
 
 ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1, "betas": (0.9, 0.95)}

@@ -1,5 +1,6 @@
 """The eigen rule on its one-bit wire: what it keeps, what it finds, and what it costs."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -101,13 +102,15 @@ def test_bases_find_the_strongest_directions_in_their_order_from_signs():
     assert ((found.T @ directions).diagonal()[:3].abs() > 0.95).all()
 
 
-def test_a_token_that_was_never_seen_stays_put_and_one_that_comes_late_is_trained():
-    table = nn.Embedding(80, 32)
+@pytest.mark.parametrize("make", [partial(nn.Embedding, 80, 32), partial(nn.Linear, 32, 80, bias=False)])
+@pytest.mark.parametrize("late_step", [10, 11])
+def test_a_row_that_never_had_a_gradient_stays_put_and_one_that_comes_late_is_trained(make, late_step):
+    table = make()
     threads, start, late = on_nodes(table, 3), table.weight.detach().clone(), torch.randn(32)
     for step in range(20):
         gradients = torch.zeros(3, 80, 32)
         gradients[:, :41] = torch.randn(3, 41, 32)
-        gradients[2, 41] = (step == 10) * late
+        gradients[2, 41] = (step == late_step) * late
         threads.step({table.weight: gradients})
     assert torch.equal(table.weight[42:], start[42:])
     assert torch.cosine_similarity(start[41] - table.weight[41], late, 0) > 0.5

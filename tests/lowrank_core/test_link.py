@@ -20,7 +20,7 @@ from lowrank_core.errors import CommunicationError, LostPeer
 from lowrank_core.links import process_group, repair
 from lowrank_core.links.message import Message
 from lowrank_core.links.process_group import ProcessGroupLink
-from lowrank_tools.training.audit import replicas_agree
+from lowrank_tools.training.whole_state import replicas_agree
 from tests.layouts import probe, train
 from tests.local_steps.common import local
 

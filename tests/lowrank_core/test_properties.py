@@ -23,7 +23,7 @@ from lowrank_core.planning.selection import Parameter
 from lowrank_core.settings import read_settings
 from lowrank_core.spans import Span
 from lowrank_core.storage.pieces import assemble, covers, part
-from lowrank_tools.training.audit import Follower
+from lowrank_tools.training.cores_audit import Follower
 
 seeds = st.integers(0, 1000)
 
@@ -44,7 +44,7 @@ def test_the_engine_follows_the_reference_in_fp64(rows, columns, rank, every, ma
     torch.manual_seed(seed)
     model = torch.nn.Linear(columns, rows).double()
     twin, chosen = copy.deepcopy(model), {"rank": rank, "refresh_every": every, "max_grad_norm": max_norm, "seed": seed}
-    optimizer = fsdp_lowrank.wrap(model, eps=1e-4, wire_bits=32, compress="weight", **chosen)
+    optimizer = fsdp_lowrank.wrap(model, rule="adam", eps=1e-4, wire_bits=32, compress="weight", **chosen)
     follower = Follower(twin, optimizer)
     for inputs in torch.randn(6, 40, columns).double():
         model(inputs).sin().mean().backward()
@@ -208,7 +208,7 @@ def test_plan_and_adaptive_schedule_keep_the_budget_without_peaks(shapes, compre
 
 
 def test_bases_that_miss_more_are_refreshed_sooner():
-    plan = make_plan([Parameter(name, (256, 256)) for name in "ab"], read_settings({}), 4)
+    plan = make_plan([Parameter(name, (256, 256)) for name in "ab"], read_settings({"rule": "adam"}), 4)
     schedule = Schedule([(matrix, 1) for matrix in plan.matrices.values()], plan.fixed_bytes)
     schedule.adapt([0.3, 0.7])
     assert schedule.clocks[0].rate > 2 / 3 > schedule.clocks[1].rate

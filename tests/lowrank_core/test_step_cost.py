@@ -27,10 +27,10 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-def watch_steps(layers):
+def watch_steps(layers, rule):
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, 8 * WIDTH) for _ in range(layers))).bfloat16()
     with mock.patch.object(devices, "CPU", devices.Tactics(WIDTH**2, cheap_matmuls=False)):
-        optimizer, watcher = fsdp_lowrank.wrap(model, rank=4, max_grad_norm=0.1), Watcher()
+        optimizer, watcher = fsdp_lowrank.wrap(model, rule=rule, rank=4, max_grad_norm=0.1), Watcher()
     for _ in range(6):
         sum(layer(torch.randn(8, WIDTH).bfloat16()).sum() for layer in model).backward()
         with watcher:
@@ -40,5 +40,9 @@ def watch_steps(layers):
 
 def test_a_step_waits_for_the_device_once_and_copies_no_whole_matrix(ranks):
     for layers in (2, 12):
-        reads, largest = ranks(2).run(watch_steps, layers)[0]
+        reads, largest = ranks(2).run(watch_steps, layers, "adam")[0]
         assert reads == 1 and WIDTH**2 <= largest < 8 * WIDTH**2
+
+
+def test_a_step_of_the_eigen_rule_waits_for_the_device_once(ranks):
+    assert ranks(2).run(watch_steps, 2, "eigen")[0][0] == 1

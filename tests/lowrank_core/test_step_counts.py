@@ -25,7 +25,7 @@ def test_the_counter_counts_what_a_device_would_do():
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "memory_bytes"), [("fsdp2", 100e9), ("zero", 120e9)])
 def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
-    steps = count("7b", backend)
+    steps = count("7b", backend, rule="adam")
     most = Counts.over(steps, max)
     assert most.kernels <= 4000 and most.node_collectives <= 120 and most.host_waits == 1 and most.link_hops == 8
     mean = Counts.over(steps, fmean)

@@ -18,9 +18,9 @@ from lowrank_core.planning import payloads
 from lowrank_core.planning.store_traffic import store_traffic
 from lowrank_core.sites.pace import Pace
 from lowrank_tools.cli import main
-from lowrank_tools.training.audit import whole_weights
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import Probe, batch, train_step
+from lowrank_tools.training.whole_state import whole_weights
 from tests.layouts import identical
 
 pytestmark = pytest.mark.slow

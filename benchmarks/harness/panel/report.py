@@ -51,7 +51,7 @@ def rule(name: str, results: Ledger) -> None:
 
 def held_out(results: Ledger) -> None:
     """Run this only for defaults that have been fixed."""
-    _publish_rule(results, "quality: held out", "adam", _baselines(results, HELD_OUT))
+    _publish_rule(results, "quality: held out", "eigen", _baselines(results, HELD_OUT))
 
 
 def ceilings(results: Ledger) -> None:
@@ -95,8 +95,8 @@ def widths(results: Ledger) -> None:
         runs.append(replace(runs[0], settings=json.dumps({"rank": ranks["rank"]})))
         adam, muon, even = (compare(results, run, adamw, studies.SEEDS) for run in runs)
         row = {"Width": width, "Ranks": "{rank}, {embedding_rank}".format(**ranks), "Bits": f"{adam.bits:.2f}"}
-        row |= {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "Default rule": adam, "Muon's rule": muon}
-        rows.append(row | {"Default rule, embeddings at an eighth": even})
+        row |= {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "The rule `adam`": adam, "Muon's rule": muon}
+        rows.append(row | {"`adam`, embeddings at an eighth": even})
     publish("quality: widths", markdown(rows))
 
 

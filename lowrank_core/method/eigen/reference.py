@@ -4,12 +4,18 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
 def _frame(basis: Tensor) -> Tensor:
     """Return the matrix that takes a side into its frame. Its transpose takes it back."""
     return torch.cat([basis.T, torch.eye(len(basis), dtype=basis.dtype) - basis @ basis.T])
+
+
+def out_of_frames(cores: Tensor, bases: Sequence[Tensor]) -> Tensor:
+    left, right = map(_frame, bases)
+    return left.T @ cores @ right
 
 
 def _by_entry(tiles: Tensor) -> Tensor:
@@ -29,7 +35,8 @@ class Reference:
         self.energies = [bases[0].new_full((rows,), 2.0**-20), bases[0].new_ones(columns)]
         self.covariances = [bases[0].new_zeros(nodes, length, length) for length in (rows, columns)]
         self.residual, self.momentum = bases[0].new_zeros(2, rows, columns)
-        self.live, self.row_squares = torch.full((rows,), not self.is_table), bases[0].new_zeros(shape[0])
+        self.strong = bases[0].shape[1]
+        self.live, self.row_squares = torch.arange(rows) < self.strong, bases[0].new_zeros(shape[0])
         self.steps, self.refreshed_at, self.peak = 0, [0, 0], 0.0
 
     def direction(self, gradients: Tensor, due: Tensor, side: int | None, forecast: float, clip: float) -> Tensor:
@@ -42,11 +49,13 @@ class Reference:
         left, right = map(_frame, self.bases)
         left, right = left[:, : self.shape[0]], right[:, : self.shape[1]]
         cores = left @ gradients @ right.T
-        is_sent = _by_entry(due) & self.live[:, None]
+        is_sent = _by_entry(due) & (self.live[:, None] | (not self.is_table))
         arrived = min(1, clip / forecast) * is_sent * (forecast * cores.mean(0) + self.residual)
         self.residual = self.residual + clip * cores.mean(0) - arrived
 
         terms = [(cores / self.energies[1]) @ cores.mT, (cores.mT / self.energies[0]) @ cores]
+        has_gradient = F.pad(gradients.any(2), (self.strong, len(self.live) - self.strong - self.shape[0]))
+        terms[0].diagonal(dim1=1, dim2=2).mul_(self.live | has_gradient)
         for each, term in enumerate(terms):
             self.covariances[each] += (forecast if each == side else clip) ** 2 * term / cores.shape[2 - each]
         if side is not None:
@@ -54,7 +63,8 @@ class Reference:
         direction, size = self._precondition(arrived, int(due.sum()))
         if side is not None:
             self._turn(side)
-        return size * self._normalized(left.T @ direction @ right)
+        live = self.live[self.strong :][: self.shape[0], None]
+        return size * live * self._normalized(left.T @ direction @ right, int(live.sum()) * self.shape[1])
 
     def _follow_energies(self, side: int, correction: float) -> None:
         steps, energy = self.steps - self.refreshed_at[side], self.energies[side]
@@ -72,6 +82,9 @@ class Reference:
             self.live |= ratios.any(0)
         new = new.clamp(2.0**-60, 2.0**60)
         self.energies[side] = new.clamp_min(new.mean() / 1024) / (new.mean() if side == 1 else 1)
+        if side == 0 and not self.is_table:
+            is_measured = self.live & self.live[self.strong :].any()
+            self.energies[0] = self.energies[0].where(is_measured, self.energies[0].mean())
         self.refreshed_at[side] = self.steps
 
     def _precondition(self, arrived: Tensor, tiles_a_step: int) -> tuple[Tensor, float]:
@@ -92,12 +105,11 @@ class Reference:
         ahead = self.momentum.lerp(arrived, (1.6 / (1 + delay)).clamp_max(1))
         return row_scales * ahead * column_scales, 1 + 1.1 * drift
 
-    def _normalized(self, direction: Tensor) -> Tensor:
-        entries = direction.numel()
+    def _normalized(self, direction: Tensor, entries: int) -> Tensor:
         if self.is_table:
             self.row_squares = self.row_squares.lerp(direction.square().sum(1), 1 / min(self.steps, 20))
             shares = self.row_squares / self.row_squares.mean().clamp_min(1e-30)
-            direction, entries = direction / (shares[:, None] + 0.01).sqrt(), int(self.live.sum()) * self.shape[1]
+            direction = direction / (shares[:, None] + 0.01).sqrt()
         rms = float(direction.norm()) / max(1, entries) ** 0.5
         self.peak = max(rms, 0.98 * self.peak)
         return direction / (max(rms, self.peak / 4) + self.eps)
@@ -108,8 +120,8 @@ class Reference:
         if not rank:
             return
         lengths = covariances.diagonal(dim1=1, dim2=2).sqrt()
-        correlations = (covariances / lengths[:, None] / lengths[..., None]).nan_to_num(0).mean(0).clamp(-0.55, 0.55)
-        moves = 0.64 * correlations.tril(-1) * (roots[:, None] / roots).clamp_max(4)
+        correlations = (covariances / lengths[:, None] / lengths[..., None]).nan_to_num(0, 0, 0).mean(0)
+        moves = 0.64 * correlations.clamp(-0.55, 0.55).tril(-1) * (roots[:, None] / roots).clamp_max(4)
         basis, triangle = torch.linalg.qr(old.T @ (torch.eye(len(roots)) + moves)[:, :rank])
         self.bases[side] = basis * triangle.diagonal().sign()
         change = _frame(self.bases[side]) @ old.T

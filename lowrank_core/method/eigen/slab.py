@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowrank_core.method.adam import EXP_AVG
 from lowrank_core.method.drift import drift
+from lowrank_core.method.equalize import sum_of_squares
 from lowrank_core.method.momentum import facing
 from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RESIDUAL, RIGHT
 from lowrank_core.spans import round_up
@@ -20,7 +21,9 @@ from .tiles import SIDE, Due
 SQUARES = ("unsent_row_squares", "unsent_column_squares")
 PRODUCTS = ("unsent_row_products", "unsent_column_products")
 """A node's sums of `Statistics`, since the side was last refreshed."""
-WAITS, PEAK, LIVE_ROWS, ROW_SQUARES = "tile_waits", "peak_rms", "live_rows", "row_squares"
+WAITS, PEAK, ROW_SQUARES = "tile_waits", "peak_rms", "row_squares"
+LIVE_ROWS = "live_rows"
+"""It is 1 for each row of the matrix that some node has reported a gradient for. The others do not move."""
 LARGE_FIELDS = (RESIDUAL, EXP_AVG)
 """They have a number for every entry, and can be offloaded."""
 ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
@@ -65,11 +68,11 @@ class Slab:
         """Return the shapes of its fields."""
         rows, columns = self.lengths
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys((RESIDUAL, EXP_AVG), self.lengths)
-        shapes |= {WAITS: (rows // SIDE, columns // SIDE), PEAK: (1, 1)}
+        shapes |= {WAITS: (rows // SIDE, columns // SIDE), PEAK: (1, 1), LIVE_ROWS: (rows - self.ranks[LEFT],)}
         for side, (length, rank) in enumerate(zip(self.lengths, self.ranks)):
             shapes |= {BASES[side]: (length - rank, rank), ENERGIES[side]: (length,)}
             shapes |= {SQUARES[side]: (length,), PRODUCTS[side]: (rank, length)}
-        return shapes | dict.fromkeys((LIVE_ROWS, ROW_SQUARES) if self.is_table else (), (rows,))
+        return shapes | ({ROW_SQUARES: (rows,)} if self.is_table else {})
 
 
 class Refresh(NamedTuple):
@@ -101,20 +104,34 @@ class Step(NamedTuple):
 class Stack:
     """It is made anew for each half of a step, since keeping the gradients in the frame would take as much memory."""
 
-    def __init__(self, slab: Slab, state: State, gradients: Sequence[Tensor], factor: float, tiles_a_step: int) -> None:
-        """Large temporaries have the dtype of `gradients`, which are each (m, n) and count `factor` times."""
+    def __init__(
+        self,
+        slab: Slab,
+        state: State,
+        gradients: Sequence[Tensor],
+        factor: float,
+        tiles_a_step: int,
+        due: Due | None = None,
+    ) -> None:
+        """Large temporaries have the dtype of `gradients`, which are each (m, n) and count `factor` times.
+
+        `due` is that of the step's first half.
+        """
         self._slab, self._state, self._tiles_a_step = slab, state, tiles_a_step
         self._energies = state[ENERGIES[LEFT]], state[ENERGIES[RIGHT]]
         self._powers = TOKEN_URGENCY if slab.is_table else URGENCY, URGENCY
         self._bases = {side: state[BASES[side]].to(gradients[0].dtype) for side in (LEFT, RIGHT) if slab.ranks[side]}
-        self._cores = self._into_frame(gradients, factor)
-        self._due = Due(state[WAITS], self._energies, self._powers, tiles_a_step)
+        self._cores = self._padded(gradients, factor)
+        self._row_sizes = sum_of_squares(self._without_strong(self._cores)) if LEFT in self._bases else None
+        for side, basis in self._bases.items():
+            frame.into_frame(facing(self._cores, side), basis)
+        self.due = due or Due(state[WAITS], self._energies, self._powers, tiles_a_step)
         row_energy = self._energies[LEFT] * state[LIVE_ROWS] if slab.is_table else self._energies[LEFT]
-        self._spreads = self._due.spreads(row_energy, self._energies[RIGHT], self._cores.dtype)
+        self._spreads = self.due.spreads(row_energy, self._energies[RIGHT], state[WAITS], self._cores.dtype)
 
     def offer(self, refresh: Refresh | None) -> Offer:
         """Return what this node sends. It changes no state."""
-        waiting = self._due.of(self._cores).add_(self._due.of(self._state[RESIDUAL]))
+        waiting = self.due.of(self._cores).add_(self.due.of(self._state[RESIDUAL]))
         entries = waiting.div_(self._spreads)
         if self._slab.is_table:
             entries.nan_to_num_(0, 0, 0)  # A row that is not live has no spread.
@@ -126,9 +143,9 @@ class Stack:
         sums.products.add_(self._state[PRODUCTS[side]])
         measured = sums.squares / refresh.steps_measured
         changes = energies.changes(measured, self._energies[side], refresh.is_first, keeps_level=side == RIGHT)
-        if side not in self._bases and not refresh.is_first:
-            has_woken = (measured > 0) * energies.LARGEST_RISE
-            changes = changes.where(self._state[LIVE_ROWS] > 0, has_woken)
+        if side == LEFT and not refresh.is_first:
+            of_rows, has_woken = self._without_strong(changes), self._without_strong(measured) > 0
+            of_rows.copy_(of_rows.where(self._state[LIVE_ROWS] > 0, has_woken * energies.LARGEST_RISE))
         return Offer(entries, changes, frame.correlations(sums).to(entries.dtype) if side in self._bases else None)
 
     def commit(self, mean: Offer, sent: Tensor, refresh: Refresh | None, step: Step, out: Tensor) -> None:
@@ -136,7 +153,7 @@ class Stack:
 
         `sent` is what arrived of this node's entries. The stack cannot be used again.
         """
-        state, due, spreads = self._state, self._due, self._spreads
+        state, due, spreads = self._state, self.due, self._spreads
         if step.correction < 1:
             spreads.mul_(step.correction)
         for side in (LEFT, RIGHT):
@@ -158,12 +175,10 @@ class Stack:
         if momentum is not state[EXP_AVG]:
             state[EXP_AVG].copy_(momentum)
 
-    def _into_frame(self, matrices: Sequence[Tensor], factor: float) -> Tensor:
+    def _padded(self, matrices: Sequence[Tensor], factor: float) -> Tensor:
         cores = matrices[0].new_zeros(len(matrices), *self._slab.lengths)
         for matrix, place in zip(matrices, self._plain_part(cores)):
             torch.mul(matrix, factor, out=place)
-        for side, basis in self._bases.items():
-            frame.into_frame(facing(cores, side), basis)
         return cores
 
     def _out_of_frame(self, cores: Tensor) -> Tensor:
@@ -176,8 +191,16 @@ class Stack:
         slab = self._slab
         return cores.narrow(1, slab.ranks[LEFT], slab.rows).narrow(2, slab.ranks[RIGHT], slab.columns)
 
+    def _without_strong(self, by_row: Tensor) -> Tensor:
+        """Return a view of (b, r + m, ...) as (b, m, ...)."""
+        return by_row[:, self._slab.ranks[LEFT] :]
+
     def _measure(self, side: int) -> Statistics:
-        return frame.measure(facing(self._cores, side), self._energies[1 - side], self._slab.ranks[side])
+        terms = frame.measure(facing(self._cores, side), self._energies[1 - side], self._slab.ranks[side])
+        if side == LEFT and self._row_sizes is not None:
+            # A basis spreads the gradient over all rows, and that must not wake one that has had none.
+            self._without_strong(terms.squares).mul_(self._state[LIVE_ROWS].logical_or(self._row_sizes))
+        return terms
 
     def _add_statistics(self, side: int, is_sent: bool) -> None:
         squares, products = self._state[SQUARES[side]], self._state[PRODUCTS[side]]
@@ -195,17 +218,25 @@ class Stack:
             factors = energies.first_factors(mean_changes, step.correction)
         else:
             factors = energies.later_factors(mean_changes, refresh.steps_measured, step.number)
-        if side not in self._bases:
-            live, is_awake = self._state[LIVE_ROWS], mean_changes > 0
-            if not refresh.is_first:  # A row that comes to life begins at the mean.
-                factors = factors.where(live > 0, (energies.exact_mean(energy) / energy).where(is_awake, 1.0))
-            live.clamp_min_(is_awake.to(live.dtype))
-            # Few nodes may have seen a token, and their word be rounded away. They then say so again.
-            self._state[SQUARES[side]].mul_(1 - live)
-        energies.rescale(energy, factors, keeps_level=side == RIGHT)
+        if side == RIGHT:
+            energies.rescale(energy, factors, keeps_level=True)
+            return
+        live, is_awake = self._state[LIVE_ROWS], self._without_strong(mean_changes) > 0
+        row_energy, row_factors = self._without_strong(energy), self._without_strong(factors)
+        if not refresh.is_first:  # A row that comes to life begins at the mean.
+            to_the_mean = energies.exact_mean(energy) / row_energy
+            row_factors.copy_(row_factors.where(live > 0, to_the_mean.where(is_awake, 1.0)))
+        live.clamp_min_(is_awake.to(live.dtype))
+        energies.rescale(energy, factors, keeps_level=False)
+        if self._slab.is_table:  # Few nodes may have seen a token, and their word be rounded away. They say so again.
+            self._state[SQUARES[LEFT]].mul_(1 - live)
+            return
+        # The basis leaves something in rows that are not live too, which whitening would blow up at a low energy.
+        is_measured = torch.cat([live.any(1, keepdim=True).expand(-1, self._slab.rank), live > 0], 1)
+        energy.copy_(energy.where(is_measured, energies.exact_mean(energy)))
 
     def _direction(self, arrived: Tensor, momentum: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """Move the momentum. Return the direction, and the factors (b, 1, 1) that give it its size."""
+        """Move the momentum. Return the direction, and the factors that give its rows their size."""
         state, slab, dtype = self._state, self._slab, arrived.dtype
         row_power = update.TOKEN_WHITENING if slab.is_table else update.WHITENING
         row_scales = update.whitener(self._energies[LEFT], row_power).to(dtype)[..., None]
@@ -218,12 +249,12 @@ class Stack:
         mean_waits = tiles.mean_waits(self._energies, self._powers, self._tiles_a_step)
         cores = update.look_ahead(momentum, arrived, mean_waits, step.beta1, step.number)
         direction = self._out_of_frame(cores.mul_(row_scales).mul_(column_scales))
-        if not slab.is_table:
-            return direction, update.normalizer(direction, slab.rows * slab.columns, state[PEAK], step.eps)
-        update.even_out_tokens(direction, state[ROW_SQUARES][:, : slab.rows], step.number)
-        live_entries = state[LIVE_ROWS].sum(1).clamp_min_(1).mul_(slab.columns)[:, None, None]
+        if slab.is_table:
+            update.even_out_tokens(direction, state[ROW_SQUARES][:, : slab.rows], step.number)
+        live = state[LIVE_ROWS][:, : slab.rows, None]
+        live_entries = live.sum(1, keepdim=True).clamp_min_(1).mul_(slab.columns)
         size = update.normalizer(direction, live_entries, state[PEAK], step.eps)
-        return direction, size.mul_(1 + (DRIFTING_STEP - 1) * drifting)
+        return direction, size * (1 + (DRIFTING_STEP - 1) * drifting if slab.is_table else live)
 
     def _turn(self, side: int, mean_correlations: Tensor, *carried: Tensor) -> None:
         """Turn a basis, and take `carried` into the new frame, in place."""

@@ -16,44 +16,62 @@ Powers = tuple[float, float]
 """A tile's weight is the product of its rows' and its columns' energies, raised to these."""
 
 
-def as_tiles(cores: Tensor) -> Tensor:
-    """Return a view of (b, m, n) as (b, m / SIDE, n / SIDE, SIDE, SIDE)."""
-    return cores.unflatten(2, (-1, SIDE)).unflatten(1, (-1, SIDE)).transpose(2, 3)
-
-
 class Due:
     """The tiles that a step sends. `waits` has the steps since each tile was last sent, before this one."""
 
     def __init__(self, waits: Tensor, energies: tuple[Tensor, Tensor], powers: Powers, count: int) -> None:
-        slabs, rows, columns = waits.shape
+        self._slabs, self._rows, self._columns = slabs, rows, columns = waits.shape
         row_weights, column_weights = map(_integer_powers, energies, powers)
         weights = _by_tile(row_weights.mul_(rows * columns), column_weights)
         tie_breaks = torch.arange(rows * columns, 0, -1, device=waits.device).view(rows, columns)
-        priorities = torch.addcmul(tie_breaks, weights, waits.int().add_(1))
-        places = priorities.flatten(1).topk(count, sorted=False).indices.sort().values
-        self.index = torch.arange(slabs, device=waits.device)[:, None], places // columns, places % columns
-        self.waits = waits[self.index].add_(1)
+        priorities = torch.addcmul(tie_breaks, weights, waits.int().add_(1)).flatten(1)
+        chosen = priorities.topk(count, sorted=False).indices
+        is_due = torch.zeros_like(priorities, dtype=torch.bool).scatter_(1, chosen, True)
+        self._places = is_due.flatten().nonzero_static(size=slabs * count).flatten()
+        """Of the tiles, counted through all slabs, in rising order."""
+        self._first_lines = self._places.add(self._places // columns, alpha=(SIDE - 1) * columns)
+        """A line is one row of a tile. This is where each tile's first one is among all lines."""
 
     def of(self, cores: Tensor) -> Tensor:
         """Return a copy of these tiles of (b, m, n), as (b, count, SIDE, SIDE)."""
-        return as_tiles(cores)[self.index]
+        return _from_each_line(cores)[self._first_lines].view(cores.dtype).view(self._slabs, -1, SIDE, SIDE)
 
     def write(self, cores: Tensor, values: Tensor) -> None:
-        as_tiles(cores)[self.index] = values
+        tiles = _from_each_line(cores)
+        tiles[self._first_lines] = values.reshape(-1, SIDE, SIDE).view(tiles.dtype)
 
-    def spreads(self, row_energy: Tensor, column_energy: Tensor, dtype: torch.dtype) -> Tensor:
+    def spreads(self, row_energy: Tensor, column_energy: Tensor, waits: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the standard deviation of what has gathered in each entry during its wait."""
-        slabs, rows, columns = self.index
-        row_roots, column_roots = (
-            each.sqrt().to(dtype).unflatten(1, (-1, SIDE)) for each in (row_energy, column_energy)
-        )
-        of_rows = row_roots[slabs, rows].mul_(self.waits.sqrt()[..., None])
-        of_columns = column_roots[slabs, columns]
-        return of_rows[..., None] * of_columns[..., None, :]
+        row_roots, column_roots = (each.sqrt().to(dtype).view(-1, SIDE) for each in (row_energy, column_energy))
+        rows = self._places // self._columns
+        columns = (self._places % self._columns).add_(rows // self._rows, alpha=self._columns)
+        of_rows = row_roots.index_select(0, rows).mul_(waits.view(-1)[self._places].add_(1).sqrt_()[:, None])
+        return (of_rows[..., None] * column_roots.index_select(0, columns)[:, None]).unflatten(0, (self._slabs, -1))
 
     def count_step(self, waits: Tensor) -> None:
         """In place."""
-        waits.add_(1).clamp_max_(LONGEST_WAIT)[self.index] = waits.new_zeros(())
+        waits.add_(1).clamp_max_(LONGEST_WAIT).view(-1).index_fill_(0, self._places, 0)
+
+
+def _from_each_line(cores: Tensor) -> Tensor:
+    """Return a view of contiguous (b, m, n) whose entry k is the tile that begins at line k.
+
+    Its elements are as wide as a line, or as there are, because indexing costs the same for any width.
+    """
+    wide = torch.int64 if cores.element_size() == 2 else torch.complex128
+    lines, a_row = cores.view(-1, SIDE).view(wide), cores.shape[2] // SIDE
+    count, width = lines.shape
+    return lines.as_strided((count - (SIDE - 1) * a_row, SIDE, width), (width, a_row * width, 1))
+
+
+def by_band(cores: Tensor) -> Tensor:
+    """Return a view of (b, m, n) as (b, m / SIDE, SIDE, n)."""
+    return cores.unflatten(1, (-1, SIDE))
+
+
+def along_bands(by_tile: Tensor) -> Tensor:
+    """Return a number for each tile as (b, m / SIDE, 1, n), which broadcasts to `by_band`."""
+    return by_tile[..., None].expand(-1, -1, -1, SIDE).flatten(2)[:, :, None]
 
 
 def mean_waits(energies: tuple[Tensor, Tensor], powers: Powers, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lowrank_core.method.equalize import sum_of_squares
 
-from .tiles import as_tiles
+from .tiles import along_bands, by_band
 
 DELAY = 0.75
 """Waiting and momentum together delay a gradient by this share of what AdamW's momentum would."""
@@ -22,9 +22,9 @@ def look_ahead(momentum: Tensor, arrived: Tensor, mean_waits: Tensor, beta1: flo
     """Move the momentum in place, and return Nesterov's in the place of `arrived`. A longer wait gets less momentum."""
     whole_delay = DELAY * beta1 / (1 - beta1)
     delays = (whole_delay - mean_waits).clamp_(LEAST_DELAY, max(LEAST_DELAY, step - 1))
-    weights = delays.add_(1).reciprocal_()[..., None, None]
-    as_tiles(momentum).lerp_(as_tiles(arrived), weights.to(momentum.dtype))
-    as_tiles(arrived).lerp_(as_tiles(momentum), (1 - NESTEROV * weights).clamp_min_(0).to(momentum.dtype))
+    weights, dtype = delays.add_(1).reciprocal_(), momentum.dtype
+    by_band(momentum).lerp_(by_band(arrived), along_bands(weights.to(dtype)))
+    by_band(arrived).lerp_(by_band(momentum), along_bands((1 - NESTEROV * weights).clamp_min_(0).to(dtype)))
     return arrived
 
 
@@ -40,7 +40,7 @@ def even_out_tokens(direction: Tensor, row_squares: Tensor, step: int) -> None:
     direction.mul_(shares.add_(ROW_FLOOR).rsqrt_().to(direction.dtype)[..., None])
 
 
-def normalizer(direction: Tensor, entries: Tensor | int, peak: Tensor, eps: float) -> Tensor:
+def normalizer(direction: Tensor, entries: Tensor, peak: Tensor, eps: float) -> Tensor:
     """Return (b, 1, 1): the factor that gives so many `entries` an RMS of 1. It moves `peak` in place.
 
     The step fades once the gradient is far below its recent peak, or below `eps`, as AdamW's does.

@@ -21,6 +21,7 @@ def upgrade(piece: Piece) -> Piece:
     tensors = {name: {_RENAMED.get(key, key): part for key, part in fields.items()} for name, fields in tensors.items()}
     names, steps = facts["structure"], facts["stats"]["steps"]
     facts["updates"] = {name: steps - facts["missed"].get(name, 0) for name in names}
+    facts["rule"] = "muon" if facts["muon"] else "adam"
     facts["rules"] = {name: "muon" if name in facts["muon"] else "adam" for name in names}
     facts |= {"frozen": {}, "changing_buffers": [], "rank": None, "has_whole_state": False}
     if facts["ranks_from"]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowrank_core.engine.parts import Parts
@@ -13,19 +14,9 @@ from lowrank_core.layout.shard import Shard
 from lowrank_core.links.message import Message
 from lowrank_core.log import phase
 from lowrank_core.method.eigen import energies
-from lowrank_core.method.eigen.slab import (
-    BASES,
-    ENERGIES,
-    LARGE_FIELDS,
-    RESIDUAL,
-    ROUNDED_FIELDS,
-    Offer,
-    Refresh,
-    Stack,
-    Step,
-)
+from lowrank_core.method.eigen.slab import LARGE_FIELDS, ROUNDED_FIELDS, Offer, Refresh, Stack, Step
 from lowrank_core.method.norm_sketch import CountSketch
-from lowrank_core.method.projection import LEFT, RIGHT
+from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RESIDUAL, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
 from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.rules.rule import Hyperparameters, decay
@@ -65,7 +56,9 @@ class EigenBatch(CompressedBatch):
             gradients = self._collect_gradients()
         for slabs in self._rounds:
             with phase("project"), self._state_of(slabs, is_changed=False) as state:
-                offer = Stack(plan.slab, state, gradients[slabs.slice], task.factor, plan.tiles).offer(refresh)
+                stack = Stack(plan.slab, state, gradients[slabs.slice], task.factor, plan.tiles)
+                offer, message.notes[self, slabs] = stack.offer(refresh), stack.due
+                del stack
             with phase("encode"):
                 for name, values, its_bits in zip(Offer._fields, offer, bits):
                     if values is not None:
@@ -83,10 +76,17 @@ class EigenBatch(CompressedBatch):
             (entries, sent), *statistics = (message.read(key) for key in keys if message.has(key))
             mean = Offer(entries, *(values for values, _ in statistics))
             with self._state_of(slabs, is_changed=True) as state:
-                stack = Stack(plan.slab, state, gradients[slabs.slice], factor, plan.tiles)
+                stack = Stack(plan.slab, state, gradients[slabs.slice], factor, plan.tiles, message.notes[self, slabs])
                 stack.commit(mean, sent, _refresh_of(task), step, out=directions[slabs.slice])
         del gradients
         self._change_weights(self.owners.deal(directions, [each.weight for each in self._spans]), group)
+
+    def captured(self) -> Tensor:
+        """Return, for each matrix, this rank's term of the share of its energy that lies in the right bases."""
+        energy = self.state[ENERGIES[RIGHT]].double()
+        terms = energy[:, : self.plan.rank].sum(1) / energy.sum(1) / self.plan.slabs
+        before, after = self.owners.mine.start, len(self.shards) * self.plan.slabs - self.owners.mine.stop
+        return F.pad(terms, (before, after)).view(len(self.shards), -1).sum(1)
 
     def fields(self) -> list[Fields]:
         fields: list[Fields] = [{} for _ in self.shards]

@@ -18,6 +18,7 @@ from lowrank_core.spans import pad_to, round_up
 from .batch import CompressedBatch
 from .compressor import CAPTURED, Task
 from .dense import DenseBatch
+from .eigen import EigenBatch
 from .matrices import MatrixBatch
 
 
@@ -30,7 +31,7 @@ class MessageLayout(NamedTuple):
     first_folds: Mapping[CompressedBatch, int]
     """Each batch's place in the sketch of the norm."""
     sketched: Sequence[MatrixBatch]
-    """The batches that measure what their bases capture."""
+    in_frames: Sequence[EigenBatch]
 
 
 class Exchange(Attempt):
@@ -69,8 +70,13 @@ class Exchange(Attempt):
         self.dense_means = {batch: message.read(batch)[0].view(batch.share_shape) for batch in self._layout.dense}
         measured = [*self.dense_means.values(), *([message.read("norm")[0]] if self._layout.first_folds else [])]
         norms = torch.stack([torch.linalg.vector_norm(values, dtype=torch.float64) for values in measured])
-        captured = [message.read(CAPTURED)[0][0].double()] if self._adapts else []
-        return [torch.linalg.vector_norm(norms)[None], *captured]
+        return [torch.linalg.vector_norm(norms)[None], *(self._captured(message) if self._adapts else ())]
+
+    def _captured(self, message: Message) -> list[Tensor]:
+        """Return this rank's terms of each matrix's captured share. The sketched matrices come first."""
+        is_first = self._parts.layout.topology.local_rank == 0
+        sketched = [message.read(CAPTURED)[0][0].double().mul_(is_first)] if self._layout.sketched else []
+        return [*sketched, *(batch.captured() for batch in self._layout.in_frames)]
 
     def gradients_were_scaled(self, factor: float) -> None:
         self.factor /= factor
@@ -103,7 +109,7 @@ class Exchange(Attempt):
             sketch = self._norm.result().mul_(self.factor)
             slices = pad_to(sketch, round_up(len(sketch), size(node) * BLOCK)).view(size(node), -1)
             put("norm", reduce_scatter(slices, node), plan.norm_bits, "control")
-        if self._adapts:
+        if self._adapts and self._layout.sketched:
             # Every node has these already, but other devices may round them otherwise, and decisions must not differ.
             put(CAPTURED, torch.cat([batch.state.padded[CAPTURED] for batch in self._layout.sketched]), 16, "control")
 

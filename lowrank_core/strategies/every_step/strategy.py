@@ -44,7 +44,6 @@ class EveryStep(Strategy):
                 turn = sum(len(batch.shards) * batch.plan.slabs for batch in self.matrices)
                 make = EigenBatch if isinstance(plan.matrices[members[0].name], EigenPlan) else MatrixBatch
                 self.matrices.append(make([by_name[each.name] for each in members], parts, turn))
-        self._sketched = [batch for batch in self.matrices if isinstance(batch, MatrixBatch)]
         self.dense = [DenseBatch(shards, parts) for shards in _dense_batches(parts)]
         self.batches: list[CompressedBatch | DenseBatch] = [*self.matrices, *self.dense]
 
@@ -63,7 +62,9 @@ class EveryStep(Strategy):
         signs, places = draw_hashes(folds[-1], max(numels, default=1), bucket_count(sum(numels)), parts.settings.seed)
         hashes = Hashes(signs.to(workspace.device, workspace.gradient_dtype), places.to(workspace.device))
         first_folds = dict(zip(self.matrices, folds))
-        self._message_layout = MessageLayout(self.chunks, self.dense, hashes, first_folds, self._sketched)
+        sketched = [batch for batch in self.matrices if isinstance(batch, MatrixBatch)]
+        in_frames = [batch for batch in self.matrices if isinstance(batch, EigenBatch)]
+        self._message_layout = MessageLayout(self.chunks, self.dense, hashes, first_folds, sketched, in_frames)
 
     def new_attempt(self, poll: Poll, factor: float, only_norm: bool) -> Exchange:
         step = self.parts.stats.steps + 1
@@ -71,7 +72,7 @@ class EveryStep(Strategy):
             batch: Task(step - self._role(batch.shards).missed, side, factor, clock)
             for batch, side, clock in zip(self.matrices, self.schedule.sides(step), self.schedule.clocks)
         }
-        adapts = bool(self._sketched) and self.schedule.adapts_at(step)
+        adapts = self.schedule.adapts_at(step)
         return Exchange(self.parts, self._message_layout, poll, {} if only_norm else tasks, factor, adapts)
 
     def apply(self, update: Update) -> None:
@@ -137,9 +138,10 @@ class EveryStep(Strategy):
         return self.parts.roles[batch[0].name]
 
     def _adapt(self, captured: list[float]) -> None:
-        shares = dict(zip((shard.name for batch in self._sketched for shard in batch.shards), captured))
+        batches = *self._message_layout.sketched, *self._message_layout.in_frames
+        shares = dict(zip((shard.name for batch in batches for shard in batch.shards), captured))
         self.parts.stats.captured = shares
-        by_batch = [fmean(shares.get(shard.name, 1.0) for shard in batch.shards) for batch in self.matrices]
+        by_batch = [fmean(shares[shard.name] for shard in batch.shards) for batch in self.matrices]
         self.schedule.adapt(by_batch, self.parts.buffers.wire_bytes(self.parts.buffers.changing))
 
     def _check_replicas(self) -> None:
