@@ -39,7 +39,7 @@ class PowerSGD(job.Job):
 
 
 CLIP = {"max_grad_norm": 1.0}
-CORES = {"rule": "adam"}
+CORES: dict[str, Any] = {"rule": "adam"}
 """For the benchmarks that measure this rule, and not the default."""
 CONTESTANTS: dict[str, tuple[type[job.Job], Setup]] = {
     LIMIT: (NoCommunication, Setup("ddp", CLIP, dense=True)),

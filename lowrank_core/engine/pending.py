@@ -183,7 +183,8 @@ class PendingStep:
         # Rounded, so that devices that add in another order still agree.
         norm = float(f"{math.hypot(*(row[0] for row in by_rank)):.7g}") / self.factor
         arrived = (own_values, message.read(buffers.KEY)[0]) if changing else None
-        return Averages(Vote.from_numbers(numbers), attempt, norm, [*map(sum, zip(*by_rank))][1:], arrived)
+        _, *figures = (sum(terms, 0.0) for terms in zip(*by_rank))
+        return Averages(Vote.from_numbers(numbers), attempt, norm, figures, arrived)
 
     def _ask(self, ballot: Ballot) -> Vote:
         return Vote.from_numbers(self.new_poll().ask("a vote", ballot))

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from lowrank_core.codecs import levels
 from lowrank_core.layout import taken
 from lowrank_core.method import lift
+from lowrank_core.method.eigen import update
+from lowrank_core.strategies.every_step import eigen
 from lowrank_tools.cli import main
 from lowrank_tools.training.backends import BACKENDS
 
@@ -28,13 +30,16 @@ def test_verifies_every_back_end_and_measures_both_links(machines):
     assert result["links"].keys() == {"inside a node", "between nodes"}
 
 
-def two_percent_off(rows, left, right, step_size, decay, stock=lift.lift):
+def two_percent_off(*arguments, stock=update.normalizer):
+    return 1.02 * stock(*arguments)
+
+
+def lifts_two_percent_off(rows, left, right, step_size, decay, stock=lift.lift):
     stock(rows, left, right, 1.02 * step_size, decay)
 
 
-def one_bit_off(rows, left, right, step_size, decay, stock=lift.lift):
-    stock(rows, left, right, step_size, decay)
-    rows.mul_(1 + 2**-22)
+def one_bit_off(group, stock=eigen.decay):
+    return stock(group) * (1 + 2**-22)
 
 
 def loses_bf16_micro_batches(sums, name, gradient, stock=taken.accumulate):
@@ -47,20 +52,22 @@ def misreads_four_bits(data, bits, dtype, stock=levels.decode):
 
 
 def check_with_a_fault_on_the_last_rank(module, name, fault, backend):
+    rule = ["--rule", "adam"] if name == "lift" else []
     with mock.patch(f"{module}.{name}", fault) if dist.get_rank() == dist.get_world_size() - 1 else nullcontext():
-        return check("--backend", backend)
+        return check("--backend", backend, *rule)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "name", "fault", "verdict"),
     [
-        (lift, "lift", two_percent_off, "DOES NOT FOLLOW"),
-        (lift, "lift", one_bit_off, "replicas DIFFER"),
+        (update, "normalizer", two_percent_off, "DOES NOT FOLLOW"),
+        (lift, "lift", lifts_two_percent_off, "DOES NOT FOLLOW"),
+        (eigen, "decay", one_bit_off, "replicas DIFFER"),
         (taken, "accumulate", loses_bf16_micro_batches, "LOSES"),
         (levels, "decode", misreads_four_bits, "replicas DIFFER"),
     ],
-    ids=["2% off", "one bit off", "bf16 accumulation", "the rounded wire"],
+    ids=["2% off", "2% off under adam", "one bit off", "bf16 accumulation", "the rounded wire"],
 )
 def test_notices_a_fault_of_one_rank(ranks, module, name, fault, verdict):
     (status, printed), (other, _) = ranks(2).run(
