@@ -48,7 +48,8 @@ def complaint(arguments):
 
 @pytest.mark.slow
 def test_every_back_end_and_an_uneven_batch_give_one_result_that_transformers_opens(ranks, command, tmp_path):
-    exact, losses = ["--set", "wire_bits=32", "--set", "rank=6", "--set", "eps=1e-4"], []
+    """Under the rule "adam", the number of nodes does not count."""
+    exact, losses = ["--set", "rule=adam", "--set", "wire_bits=32", "--set", "rank=6", "--set", "eps=1e-4"], []
     for world, backend in [(1, "ddp"), *((3, backend) for backend in BACKENDS[2:])]:
         flags = ["--backend", backend, "--micro-batch-size", 2, "--activation-checkpointing", "--lr", 1e-3, *exact]
         assert ranks(world).run(main, command(*flags, output=f"{backend}{world}")) == [0] * world
