@@ -97,9 +97,12 @@ def test_resume_through_plain_state_dicts(ranks, tmp_path, backend, world, node_
     assert all(ranks(world).run(resumes_exactly, backend, node_size, "fp32", tmp_path, save_plain, load_plain))
 
 
-def leg(backend, node_size, source, steps, target):
-    """`source` and `target` may hold {rank}, for ranks with disks of their own."""
-    trainee = probe(backend, node_size, Probe(seed=int(source is not None)), refresh_every=None)
+def leg(backend, node_size, source, steps, target, rule="adam"):
+    """`source` and `target` may hold {rank}, for ranks with disks of their own.
+
+    Under the rule "adam", the number of nodes changes no loss.
+    """
+    trainee = probe(backend, node_size, Probe(seed=int(source is not None)), refresh_every=None, rule=rule)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if source:
@@ -182,7 +185,7 @@ def with_an_object(path):
 def test_an_unusable_checkpoint_is_refused_on_all_ranks_and_changes_nothing(
     ranks, tmp_path, backend, damage, changes, message
 ):
-    ranks(2).run(leg, backend, 1, None, range(1), tmp_path / "save")
+    ranks(2).run(leg, backend, 1, None, range(1), tmp_path / "save", "eigen")
     if damage:
         damage(max((tmp_path / "save").glob("*optim_states.pt")))
     assert all(message in text for text in ranks(2).run(refusal, backend, tmp_path / "save", changes))

@@ -270,7 +270,7 @@ def built_under_zero_init(node_size):
     config = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
     trainee = probe("zero3", node_size, model, config=config)
     assert len(model.head.weight.ds_tensor) == -(-101 * 35 // (node_size if node_size > 1 else dist.get_world_size()))
-    return train(trainee, range(4)), train(probe("ddp", model=plain), range(4))
+    return train(trainee, range(4)), train(probe("ddp", node_size, plain), range(4))
 
 
 @pytest.mark.parametrize(("world", "node_size"), [(3, 1), (4, 2)])

@@ -117,7 +117,8 @@ def test_a_row_that_never_had_a_gradient_stays_put_and_one_that_comes_late_is_tr
 
 
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e4])
-def test_a_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(size):
+@mock.patch("lowrank_core.method.eigen.slab.DRIFTING_STEP", 1)
+def test_but_for_drift_a_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(size):
     layer, lengths = nn.Linear(64, 32, bias=False), []
     threads = on_nodes(layer, 1, lr=1e-3, eps=1e-12)
     for step in range(110):
@@ -126,6 +127,18 @@ def test_a_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(
         lengths.append(float((layer.weight.detach() - before).square().mean().sqrt()) / 1e-3)
     assert lengths[:5] == 5 * [0] and lengths[-1] < 0.05
     assert lengths[30:40] == pytest.approx(10 * [threads.engines[0].plan.matrices["0.weight"].step_scale], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding])
+@pytest.mark.parametrize(("sign", "factor"), [(1, 3), (-1, 1)], ids=["steady", "oscillating"])
+def test_a_step_is_longer_only_while_the_gradient_keeps_its_direction(kind, sign, factor):
+    layer, gradient = kind(64, 64), torch.randn(1, 64, 64)
+    threads = on_nodes(layer, 1, lr=1e-3, wire_bits=8, bits=12)
+    for step in range(12):
+        before = layer.weight.detach().clone()
+        threads.step({layer.weight: sign**step * gradient})
+    length = float((layer.weight.detach() - before).square().mean().sqrt()) / 1e-3
+    assert length == pytest.approx(factor * threads.engines[0].plan.matrices["0.weight"].step_scale, rel=1e-3)
 
 
 @pytest.mark.parametrize("bits", [None, 0.32, 0.05])

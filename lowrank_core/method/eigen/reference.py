@@ -18,6 +18,10 @@ def out_of_frames(cores: Tensor, bases: Sequence[Tensor]) -> Tensor:
     return left.T @ cores @ right
 
 
+def _cosine(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum() / (first.norm() * second.norm()).clamp_min(1e-300)
+
+
 def _by_entry(tiles: Tensor) -> Tensor:
     return tiles.repeat_interleave(4, 0).repeat_interleave(4, 1)
 
@@ -96,14 +100,15 @@ class Reference:
         waiting = (1 / _by_entry(rates) - 1) / 2
         delay = (0.75 * self.beta1 / (1 - self.beta1) - waiting).clamp(0.3, max(0.3, self.steps - 1))
 
-        row_scales, column_scales, drift = rows[:, None] ** -(0.54 if self.is_table else 0.58), columns**-0.58, 0.0
+        row_scales, column_scales = rows[:, None] ** -(0.54 if self.is_table else 0.58), columns**-0.58
         if self.is_table:
-            new, old = (row_scales * arrived).flatten(), (row_scales * self.momentum).flatten()
-            drift = float((3 * new @ old / (new.norm() * old.norm()).clamp_min(1e-300)).clamp(0, 1))
+            drift = float((3 * _cosine(row_scales * arrived, row_scales * self.momentum)).clamp(0, 1))
             column_scales = column_scales + drift * (1 - column_scales).clamp_min(0)
+        else:
+            drift = float((6 * _cosine(arrived[: self.strong], self.momentum[: self.strong]) - 1).clamp(0, 1))
         self.momentum = self.momentum.lerp(arrived, 1 / (1 + delay))
         ahead = self.momentum.lerp(arrived, (1.6 / (1 + delay)).clamp_max(1))
-        return row_scales * ahead * column_scales, 1 + 1.1 * drift
+        return row_scales * ahead * column_scales, 1 + 2 * drift
 
     def _normalized(self, direction: Tensor, entries: int) -> Tensor:
         if self.is_table:

@@ -31,8 +31,10 @@ ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
 
 URGENCY, TOKEN_URGENCY = 0.625, 0.5
 """An entry is sent at a rate in proportion to this power of its variance."""
-DRIFTING_STEP = 2.1
-"""How many times longer a table's step is while it drifts."""
+DRIFTING_STEP = 3
+"""How many times longer a step is while it drifts. Whitening would else slow the start, and a short fine-tuning."""
+LEAST_DRIFT = 0.5
+"""Up to this, a hidden matrix does not count as drifting: its few strongest entries often agree by chance."""
 
 State = Mapping[str, Tensor]
 """Fields (b, ...) by the names that checkpoints give them."""
@@ -245,6 +247,9 @@ class Stack:
             # A head that learns the frequencies of tokens has one strong direction, which whitening would starve.
             drifting = drift(arrived * row_scales, momentum * row_scales)
             column_scales = column_scales + drifting * (1 - column_scales).clamp_min_(0)
+        else:
+            drifting = drift(arrived[:, : slab.rank], momentum[:, : slab.rank])
+            drifting = drifting.sub_(LEAST_DRIFT).div_(1 - LEAST_DRIFT).clamp_min_(0)
 
         mean_waits = tiles.mean_waits(self._energies, self._powers, self._tiles_a_step)
         cores = update.look_ahead(momentum, arrived, mean_waits, step.beta1, step.number)
@@ -254,7 +259,7 @@ class Stack:
         live = state[LIVE_ROWS][:, : slab.rows, None]
         live_entries = live.sum(1, keepdim=True).clamp_min_(1).mul_(slab.columns)
         size = update.normalizer(direction, live_entries, state[PEAK], step.eps)
-        return direction, size * (1 + (DRIFTING_STEP - 1) * drifting if slab.is_table else live)
+        return direction, size.mul_(1 + (DRIFTING_STEP - 1) * drifting) * live
 
     def _turn(self, side: int, mean_correlations: Tensor, *carried: Tensor) -> None:
         """Turn a basis, and take `carried` into the new frame, in place."""
