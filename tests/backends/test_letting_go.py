@@ -18,6 +18,7 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.announce import SUPPORTED, check_release
 from lowrank_tools.training.probe import SETTINGS, Probe, batch
+from lowrank_tools.training.whole_state import replicas_agree
 from tests.layouts import identical
 from tests.scripts import WORLDS, Script, gathered, mine, on
 
@@ -48,13 +49,18 @@ def test_a_second_optimizer_trains_as_on_a_fresh_model(ranks, kind, optimizer, d
 
 
 def beside_an_unused_optimizer(kind):
-    scripts = [Script(kind).with_lowrank() for _ in range(2)]
+    """The first step is dense. The eigen rule would see less variance in it, and so not get the same weights."""
+    scripts = [Script(kind).with_lowrank(rule="adam") for _ in range(2)]
     unused = torch.optim.SGD(scripts[1].module.parameters())
     for script in scripts:
         script.train(range(4))
     torch.testing.assert_close(*(script.weights() for script in scripts), atol=1e-4, rtol=0)
     with pytest.raises(LowRankError, match=r"SGD is about to step.*detach"):
         unused.step()
+    script = Script(kind).with_lowrank()
+    torch.optim.SGD(script.module.parameters())
+    script.train(range(4))
+    assert script.optimizer.stats.steps == 4 and replicas_agree(script.optimizer.engine)
 
 
 @on("plain", "ddp", "hybrid", "flat", "zero2")

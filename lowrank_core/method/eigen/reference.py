@@ -104,6 +104,8 @@ class Reference:
         if self.is_table:
             drift = float((3 * _cosine(row_scales * arrived, row_scales * self.momentum)).clamp(0, 1))
             column_scales = column_scales + drift * (1 - column_scales).clamp_min(0)
+        elif self.steps == 1:
+            drift = 1.0
         else:
             drift = float((6 * _cosine(arrived[: self.strong], self.momentum[: self.strong]) - 1).clamp(0, 1))
         self.momentum = self.momentum.lerp(arrived, 1 / (1 + delay))

@@ -247,6 +247,8 @@ class Stack:
             # A head that learns the frequencies of tokens has one strong direction, which whitening would starve.
             drifting = drift(arrived * row_scales, momentum * row_scales)
             column_scales = column_scales + drifting * (1 - column_scales).clamp_min_(0)
+        elif step.number == 1:  # A first gradient has no momentum to disagree with.
+            drifting = arrived.new_ones(())
         else:
             drifting = drift(arrived[:, : slab.rank], momentum[:, : slab.rank])
             drifting = drifting.sub_(LEAST_DRIFT).div_(1 - LEAST_DRIFT).clamp_min_(0)
