@@ -21,6 +21,8 @@ LONG = (
     r"^test_(resume_through_distributed|bf16_loses_no_small).*\[fsdp1-2x2",
     r"^test_(muon_follows_the_reference_and|bf16_follows_fp32).*\[2x2-(fsdp1|zero)",
     r"^test_any_calls_on_two_models.*\[4-plain",
+    r"^test_no_fault_one_wait.*\[(published|local muon|local sgd)-resident",
+    r"^test_with_the_shipped_defaults.*\[adam-(fsdp1|zero3)",
     r"^test_fsdp2_variants\[compiled-flat",
     r"^test_saving_against_the_stock_twin\[zero3",
     r"^test_it_saves_bytes_follows_stock.*grpo-zero3",

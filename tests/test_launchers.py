@@ -62,6 +62,7 @@ def test_examples(tmp_path, name, expected):
         )
 
 
+@pytest.mark.slow
 def test_lowrank_run_switches_a_deepspeed_script_that_names_adamw(tmp_path):
     source = (ROOT / "examples/deepspeed_loop.py").read_text(encoding="utf-8")
     source = source.replace("import ds_lowrank", "").replace(

@@ -47,6 +47,7 @@ def test_private_attributes_of_other_objects_are_used_only_in_the_private_module
                 assert is_own or node.attr in OF_NAMED_TUPLES, f"{path}:{node.lineno}"
 
 
+@pytest.mark.slow
 def test_fsdp_users_need_only_torch():
     program = "import sys, fsdp_lowrank; assert not {'deepspeed', 'transformers', 'accelerate'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
