@@ -20,6 +20,7 @@ from lowrank_core.engine.engine import REMAINDER, Engine
 from lowrank_core.engine.strategy import is_unsent
 from lowrank_core.errors import LowRankError
 from lowrank_core.log import logger
+from lowrank_core.method.projection import RESIDUAL
 from lowrank_core.spans import Span
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
@@ -127,8 +128,11 @@ def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> 
             values.copy_(assemble(parts_in(pieces, shard.name, field), span, values))
     for shard, field, span, values in unsent:
         total = torch.zeros_like(values)  # A piece may hold `values` itself.
-        for node in mine:
-            total.add_(assemble(parts_in(by_node.get(node, []), shard.name, field), span, values), alpha=weight)
+        # Residuals keep their sum. Statistics describe a node's gradients, so every node needs some.
+        sources = mine if field == RESIDUAL else mine or readable[:1]
+        for node in sources:
+            saved = assemble(parts_in(by_node.get(node, []), shard.name, field), span, values)
+            total.add_(saved, alpha=weight if field == RESIDUAL else 1 / len(sources))
         values.copy_(total)
     restore_facts(engine, facts[0])
 

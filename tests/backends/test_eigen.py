@@ -165,10 +165,7 @@ def whole_state(engine):
 
 @pytest.mark.slow
 def test_resizing_and_changing_the_back_end_continue_the_same_run(ranks, tmp_path):
-    """Each leg is held to a lone rank from the same save, and has to load all the state that was saved.
-
-    A new node begins with no unsent statistics, so the first refresh after it joins is not quite the lone rank's.
-    """
+    """Each leg is held to a lone rank from the same save, and has to load all the state that was saved."""
     saved = None
     legs = [(4, "zero3", 2), (3, "fsdp1", 3), (2, "zero2", 1), (4, "fsdp2", 4)]
     for index, (size, backend, node_size) in enumerate(legs):
