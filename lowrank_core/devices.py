@@ -25,6 +25,13 @@ def tactics_for(device: torch.device) -> Tactics:
     return CPU if device.type == "cpu" else ACCELERATOR
 
 
+def multiplies_bf16(device: torch.device) -> bool:
+    """Return whether the device has instructions for bf16 matmuls. Without them, those are slower than fp32 ones."""
+    if device.type != "cpu":
+        return True
+    return any(is_there for name, is_there in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+
+
 def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 

@@ -70,10 +70,12 @@ def train_with_toys(settings):
     assert optimizer.state[matrix]["velocity"].any() and optimizer.state[model.head.weight]["exp_avg"].any()
     assert replicas_agree(optimizer.engine)
     plan = optimizer.engine.plan
-    assert all(each.core_bytes == 2 * BLOCK for each in plan.matrices.values() if each.rule == "signum")
+    assert all(each.core_bytes == 2 * BLOCK for each in plan.matrices.values())
     return losses[-1] < losses[0] - 0.5
 
 
-@pytest.mark.parametrize("settings", [{"rank": 8}, {"local_steps": 2}], ids=["every step", "local steps"])
+@pytest.mark.parametrize(
+    "settings", [{"rule": "adam", "rank": 8}, {"local_steps": 2}], ids=["every step", "local steps"]
+)
 def test_a_toy_rule_codec_and_link_train_under_both_strategies(ranks, settings):
     assert all(ranks(3).run(train_with_toys, settings)[:2])

@@ -1,6 +1,6 @@
 """Under DDP, scripts save the optimizer on one rank. So a node's first rank keeps a copy of the others' shares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Mirror:
         self._lengths = [[stop - start for start, stop in of_rank] for of_rank in spans]
         self._orders = [sorted(range(len(spans)), key=by_rank.__getitem__) for by_rank in zip(*spans)]
         """For each field, the ranks in the order of their shares."""
-        self._buckets = buckets_of([sum(lengths) for lengths in zip(*self._lengths)])
+        self._buckets = _buckets_of_one_dtype(self._shares, [sum(lengths) for lengths in zip(*self._lengths)])
         self._sizes = [[sum(lengths[i] for i in bucket) for lengths in self._lengths] for bucket in self._buckets]
         self._copies: dict[int, Tensor] = {}
 
@@ -62,3 +62,15 @@ class Mirror:
                 whole = torch.cat([shares[rank] for rank in self._orders[index]])
                 wholes[self._keys[index]] = whole.zero_() if was_zeroed else whole
         return wholes
+
+
+def _buckets_of_one_dtype(shares: Sequence[Tensor], lengths: Sequence[int]) -> list[list[int]]:
+    """In a bucket with wider fields, the copy of a bf16 momentum would take twice the memory."""
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for index, share in enumerate(shares):
+        by_dtype.setdefault(share.dtype, []).append(index)
+    return [
+        [indices[place] for place in bucket]
+        for indices in by_dtype.values()
+        for bucket in buckets_of([lengths[index] for index in indices])
+    ]

@@ -315,7 +315,9 @@ def test_what_the_first_release_stored_by_each_route_loads_whole_and_trains_on(r
             torch.testing.assert_close(tensors, saved["tensors"], rtol=0, atol=1e-3 * ("distributed" in route))
 
 
+@mock.patch("lowrank_core.strategies.local_steps.updates.multiplies_bf16", lambda device: False)
 def carry_on_with_local_steps(route, folder):
+    """That release ran Newton-Schulz in fp32 on every processor."""
     run = stored_runs.StoredRun(route, 1, stored_runs.LOCAL_STEPS)
     run.load(folder)
     assert len(run.optimizer.engine.strategy.syncs.in_flight) == 2

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_lowrank
+from benchmarks.harness.panel.threaded_nodes import ThreadedNodes
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.cores_audit import Follower
@@ -25,6 +26,11 @@ from tests.scripts import mesh
 
 STEPS, WIDTH, RANKS = 12, 34, 4
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1, "betas": (0.8, 0.95)}
+RULES = {
+    "dense": {"dense": ["*"]},
+    "adam": {"rule": "adam", "rank": 5, "refresh_every": 3, "max_grad_norm": 0.8},
+    "eigen": {"rule": "eigen", "rank": 5, "refresh_every": 3, "max_grad_norm": 0.8},
+}
 SHOWS_OWN = ("ddp", "zero0", "zero1")
 
 
@@ -159,7 +165,7 @@ class Oracle:
             edit(step.edits_after_clip)
         if step.event == "one node skips":
             shown[len(shown) // 2 :] = [{}] * (len(shown) // 2)
-        means = mean(shown)
+        means, self.by_node = mean(shown), [mean(shown[: len(shown) // 2]), mean(shown[len(shown) // 2 :])]
         for name, param in self.model.named_parameters():
             is_zero = self.kind.startswith("zero") and param.requires_grad
             param.grad = means.get(name, torch.zeros_like(param) if is_zero else None)
@@ -171,14 +177,10 @@ def mean(gradients):
 
 
 class Subject:
-    def __init__(self, kind, is_dense):
-        self.kind, self.module, self.calls = kind, Net(kind == "ddp"), []
-        compressed = {"rule": "adam", "rank": 5, "refresh_every": 3, "max_grad_norm": 0.8}
-        settings = {"dense": ["*"]} if is_dense else compressed
-        settings, groups = (
-            ADAM | {"node_size": 2, "wire_bits": 32} | settings,
-            groups_of if is_dense else nn.Module.parameters,
-        )
+    def __init__(self, kind, rule):
+        self.kind, self.module, self.calls, is_dense = kind, Net(kind == "ddp"), [], rule == "dense"
+        settings = ADAM | {"node_size": 2, "wire_bits": 32} | RULES[rule]
+        groups = groups_of if is_dense else nn.Module.parameters
         if kind.startswith("zero"):
             trainee = prepare(self.module, Setup(kind, settings), groups=lambda model: list(groups(model)))
             self.model, self.optimizer = trainee.model, trainee.optimizer
@@ -224,12 +226,44 @@ class Subject:
             self.optimizer.zero_grad()
 
 
-def run(kind, seed, folder, is_dense):
+class OnTheMean(Follower):
+    def follow_oracle(self, oracle):
+        """The plain reference takes a step on the oracle's gradient."""
+        pairs = zip(self.model.parameters(), oracle.model.parameters())
+        self.follow(sum((own * param.grad.double()).sum() for own, param in pairs if param.grad is not None), 0.8)
+
+
+class OnEachNodes:
+    """The eigen rule measures each node's own gradient. Here bare engines are handed those, with no script around."""
+
+    def __init__(self, model, optimizer):
+        self.model, self.start = model, copy.deepcopy(model.state_dict())
+        self.nodes = ThreadedNodes(model, [{"params": list(model.parameters())}], optimizer.settings, 2)
+        for engine in self.nodes.engines:
+            engine.layout.gradients.skips_unused = optimizer.engine.layout.gradients.skips_unused
+
+    def follow_oracle(self, oracle):
+        used = {name: param for name, param in self.model.named_parameters() if name in mean(oracle.by_node)}
+        self.nodes.step(
+            {
+                p: torch.stack([node.get(name, torch.zeros_like(p)) for node in oracle.by_node])
+                for name, p in used.items()
+            }
+        )
+
+    def distance(self, weights):
+        own = self.model.state_dict()
+        moved = {name: (own[name] - self.start[name]).norm().clamp_min(1e-3) for name in weights}
+        return max((weights[name] - own[name]).norm() / moved[name] for name in weights)
+
+
+def run(kind, seed, folder, rule):
+    is_dense = rule == "dense"
     steps, oracle = draw(seed, kind, is_dense), Oracle(kind)
     with as_for_a_large_model(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        subject, saved = Subject(kind, is_dense), None
-        follower = None if is_dense else Follower(Net(False), subject.optimizer)
+        subject, saved = Subject(kind, rule), None
+        follower = None if is_dense else (OnTheMean if rule == "adam" else OnEachNodes)(Net(False), subject.optimizer)
         for index, step in enumerate(steps):
             if step.event == "save":
                 fsdp_lowrank.save_checkpoint(folder, subject.optimizer)
@@ -251,17 +285,10 @@ def run(kind, seed, folder, is_dense):
                     weights, expected, atol=2e-5, rtol=0, msg=lambda m, at=(index, step): f"{at} {m}"
                 )
             else:
-                follow(follower, oracle)
+                follower.follow_oracle(oracle)
                 assert follower.distance(weights) < TOLERANCE, (index, step)
                 oracle.model.load_state_dict(weights, strict=False)
             torch.testing.assert_close(dict(subject.module.named_buffers()), dict(oracle.model.named_buffers()))
-
-
-def follow(follower, oracle):
-    """The plain reference takes a step on the oracle's gradient."""
-    pairs = zip(follower.model.parameters(), oracle.model.parameters())
-    loss = sum((weight * param.grad.double()).sum() for weight, param in pairs if param.grad is not None)
-    follower.follow(loss, 0.8)
 
 
 KINDS = ("ddp", "hybrid", "flat", "zero0", "zero1", "zero2", "zero3")
@@ -276,9 +303,15 @@ def seeded(seeds):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "seed"), seeded(range(6)))
 def test_with_nothing_compressed_a_script_ends_on_adamws_weights(ranks, tmp_path, kind, seed):
-    ranks(RANKS).run(run, kind, f"{kind} {seed}", tmp_path, True)
+    ranks(RANKS).run(run, kind, f"{kind} {seed}", tmp_path, "dense")
 
 
 @pytest.mark.parametrize(("kind", "seed"), seeded(range(2)))
 def test_with_compression_it_follows_the_reference_and_replicas_stay_equal(ranks, tmp_path, kind, seed):
-    ranks(RANKS).run(run, kind, f"{kind} compressed {seed}", tmp_path, False)
+    ranks(RANKS).run(run, kind, f"{kind} compressed {seed}", tmp_path, "adam")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_under_the_default_rule_a_script_gives_the_step_of_each_nodes_gradient(ranks, tmp_path, kind):
+    ranks(RANKS).run(run, kind, f"{kind} compressed 0", tmp_path, "eigen")

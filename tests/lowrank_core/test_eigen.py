@@ -117,28 +117,35 @@ def test_a_row_that_never_had_a_gradient_stays_put_and_one_that_comes_late_is_tr
 
 
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e4])
-@mock.patch("lowrank_core.method.eigen.slab.DRIFTING_STEP", 1)
-def test_but_for_drift_a_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(size):
+def test_a_later_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(size):
     layer, lengths = nn.Linear(64, 32, bias=False), []
     threads = on_nodes(layer, 1, lr=1e-3, eps=1e-12)
     for step in range(110):
         before = layer.weight.detach().clone()
-        threads.step({layer.weight: size * torch.randn(1, 32, 64) * (5 <= step < 40)})
+        threads.step({layer.weight: size * torch.randn(1, 32, 64) * (5 <= step < 41)})
         lengths.append(float((layer.weight.detach() - before).square().mean().sqrt()) / 1e-3)
     assert lengths[:5] == 5 * [0] and lengths[-1] < 0.05
-    assert lengths[30:40] == pytest.approx(10 * [threads.engines[0].plan.matrices["0.weight"].step_scale], rel=1e-3)
+    assert lengths[31:41] == pytest.approx(10 * [threads.engines[0].plan.matrices["0.weight"].step_scale], rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding])
-@pytest.mark.parametrize(("sign", "factor"), [(1, 3), (-1, 1)], ids=["steady", "oscillating"])
-def test_a_step_is_longer_only_while_the_gradient_keeps_its_direction(kind, sign, factor):
-    layer, gradient = kind(64, 64), torch.randn(1, 64, 64)
+@pytest.mark.parametrize(
+    ("kind", "sign", "factors"),
+    [
+        (nn.Linear, 1, [3, 2, 1]),
+        (nn.Embedding, 1, [3, 2.55, 2.1]),
+        (nn.Linear, -1, [1] * 3),
+        (nn.Embedding, -1, [1] * 3),
+    ],
+)
+def test_a_step_is_longer_only_while_the_gradient_keeps_its_direction_and_less_so_later(kind, sign, factors):
+    layer, gradient, lengths = kind(64, 64), torch.randn(1, 64, 64), []
     threads = on_nodes(layer, 1, lr=1e-3, wire_bits=8, bits=12)
-    for step in range(12):
+    usual = 1e-3 * threads.engines[0].plan.matrices["0.weight"].step_scale
+    for step in range(36):
         before = layer.weight.detach().clone()
         threads.step({layer.weight: sign**step * gradient})
-    length = float((layer.weight.detach() - before).square().mean().sqrt()) / 1e-3
-    assert length == pytest.approx(factor * threads.engines[0].plan.matrices["0.weight"].step_scale, rel=1e-3)
+        lengths.append(float((layer.weight.detach() - before).square().mean().sqrt()) / usual)
+    assert lengths[11::12] == pytest.approx(factors, rel=1e-3)
 
 
 @pytest.mark.parametrize("bits", [None, 0.32, 0.05])

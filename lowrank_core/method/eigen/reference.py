@@ -110,7 +110,8 @@ class Reference:
             drift = float((6 * _cosine(arrived[: self.strong], self.momentum[: self.strong]) - 1).clamp(0, 1))
         self.momentum = self.momentum.lerp(arrived, 1 / (1 + delay))
         ahead = self.momentum.lerp(arrived, (1.6 / (1 + delay)).clamp_max(1))
-        return row_scales * ahead * column_scales, 1 + 2 * drift
+        early = min(1, max(0, (32 - self.steps) / 16))
+        return row_scales * ahead * column_scales, 1 + drift * (1.1 + 0.9 * early if self.is_table else 2 * early)
 
     def _normalized(self, direction: Tensor, entries: int) -> Tensor:
         if self.is_table:

@@ -31,8 +31,13 @@ ROUNDED_FIELDS = (*LARGE_FIELDS, *PRODUCTS)
 
 URGENCY, TOKEN_URGENCY = 0.625, 0.5
 """An entry is sent at a rate in proportion to this power of its variance."""
-DRIFTING_STEP = 3
-"""How many times longer a step is while it drifts. Whitening would else slow the start, and a short fine-tuning."""
+EARLY_BOOST, TABLE_BOOST = 2, 1.1
+"""A step that drifts is longer by this many times its length: early in a run, and later in a table.
+
+Whitening would else slow the start, and a short fine-tuning. Later on, a longer step in a hidden matrix costs loss.
+"""
+EARLY_STEPS = 16
+"""The early boost is whole for so many steps, and fades in as many more."""
 LEAST_DRIFT = 0.5
 """Up to this, a hidden matrix does not count as drifting: its few strongest entries often agree by chance."""
 
@@ -220,20 +225,26 @@ class Stack:
             factors = energies.first_factors(mean_changes, step.correction)
         else:
             factors = energies.later_factors(mean_changes, refresh.steps_measured, step.number)
-        if side == RIGHT:
-            energies.rescale(energy, factors, keeps_level=True)
-            return
+        if side == LEFT:
+            self._wake_rows(mean_changes, factors, refresh.is_first)
+        energies.rescale(energy, factors, keeps_level=side == RIGHT)
+        if side == LEFT and not self._slab.is_table:
+            self._level_unmeasured_rows()
+
+    def _wake_rows(self, mean_changes: Tensor, factors: Tensor, is_first: bool) -> None:
+        """Mark the rows that have had a gradient. Change their `factors` in place, so that they begin at the mean."""
         live, is_awake = self._state[LIVE_ROWS], self._without_strong(mean_changes) > 0
-        row_energy, row_factors = self._without_strong(energy), self._without_strong(factors)
-        if not refresh.is_first:  # A row that comes to life begins at the mean.
-            to_the_mean = energies.exact_mean(energy) / row_energy
+        if not is_first:
+            energy, row_factors = self._energies[LEFT], self._without_strong(factors)
+            to_the_mean = energies.exact_mean(energy) / self._without_strong(energy)
             row_factors.copy_(row_factors.where(live > 0, to_the_mean.where(is_awake, 1.0)))
         live.clamp_min_(is_awake.to(live.dtype))
-        energies.rescale(energy, factors, keeps_level=False)
         if self._slab.is_table:  # Few nodes may have seen a token, and their word be rounded away. They say so again.
             self._state[SQUARES[LEFT]].mul_(1 - live)
-            return
-        # The basis leaves something in rows that are not live too, which whitening would blow up at a low energy.
+
+    def _level_unmeasured_rows(self) -> None:
+        """The basis leaves something in rows that are not live too, which whitening would blow up at a low energy."""
+        live, energy = self._state[LIVE_ROWS], self._energies[LEFT]
         is_measured = torch.cat([live.any(1, keepdim=True).expand(-1, self._slab.rank), live > 0], 1)
         energy.copy_(energy.where(is_measured, energies.exact_mean(energy)))
 
@@ -243,15 +254,18 @@ class Stack:
         row_power = update.TOKEN_WHITENING if slab.is_table else update.WHITENING
         row_scales = update.whitener(self._energies[LEFT], row_power).to(dtype)[..., None]
         column_scales = update.whitener(self._energies[RIGHT], update.WHITENING).to(dtype)[:, None]
+        earliness = min(1.0, max(0.0, 2 - step.number / EARLY_STEPS))
+        boost: Tensor | float = 0.0
         if slab.is_table:
             # A head that learns the frequencies of tokens has one strong direction, which whitening would starve.
             drifting = drift(arrived * row_scales, momentum * row_scales)
             column_scales = column_scales + drifting * (1 - column_scales).clamp_min_(0)
+            boost = drifting * (TABLE_BOOST + earliness * (EARLY_BOOST - TABLE_BOOST))
         elif step.number == 1:  # A first gradient has no momentum to disagree with.
-            drifting = arrived.new_ones(())
-        else:
+            boost = EARLY_BOOST
+        elif earliness:
             drifting = drift(arrived[:, : slab.rank], momentum[:, : slab.rank])
-            drifting = drifting.sub_(LEAST_DRIFT).div_(1 - LEAST_DRIFT).clamp_min_(0)
+            boost = drifting.sub_(LEAST_DRIFT).clamp_min_(0).mul_(earliness * EARLY_BOOST / (1 - LEAST_DRIFT))
 
         mean_waits = tiles.mean_waits(self._energies, self._powers, self._tiles_a_step)
         cores = update.look_ahead(momentum, arrived, mean_waits, step.beta1, step.number)
@@ -261,7 +275,7 @@ class Stack:
         live = state[LIVE_ROWS][:, : slab.rows, None]
         live_entries = live.sum(1, keepdim=True).clamp_min_(1).mul_(slab.columns)
         size = update.normalizer(direction, live_entries, state[PEAK], step.eps)
-        return direction, size.mul_(1 + (DRIFTING_STEP - 1) * drifting) * live
+        return direction, size.mul_(1 + boost) * live
 
     def _turn(self, side: int, mean_correlations: Tensor, *carried: Tensor) -> None:
         """Turn a basis, and take `carried` into the new frame, in place."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowrank_core.comm.collectives import size
 from lowrank_core.comm.move import move
+from lowrank_core.devices import multiplies_bf16
 from lowrank_core.engine.parts import Parts
 from lowrank_core.layout.shard import Shard
 from lowrank_core.rules.lifted import matrices_a_round
@@ -90,7 +91,7 @@ class MatrixUpdate(NodeUpdate):
 
     def commit(self, factor: float, group: Hyperparameters) -> None:
         info, node = self.shards[0].info, self._workspace.node
-        dtype = torch.bfloat16 if self._workspace.tensor_cores else self._workspace.dtype
+        dtype = self._transform_dtype()
         own_spans = [
             self._direction(shard, Span(0, len(gradient)), gradient, factor, group).to(dtype)
             for shard, gradient in zip(self.shards, self._gradients(self.shards))
@@ -103,6 +104,12 @@ class MatrixUpdate(NodeUpdate):
         for shard, direction in zip(self.shards, move(directions, owned, held, node)):
             with self._masters.changing(shard, shard.weight_span) as master:
                 master.mul_(decay(group)).sub_(direction, alpha=self._rule.step_size(info.muon_shape, group))
+
+    def _transform_dtype(self) -> torch.dtype:
+        """Return bf16 where that is faster, as in torch's Muon. No other node has to get the same bits."""
+        workspace = self._workspace
+        may_round = workspace.rounds and workspace.dtype == torch.float32
+        return torch.bfloat16 if may_round and multiplies_bf16(workspace.device) else workspace.dtype
 
 
 def node_updates(parts: Parts) -> list[NodeUpdate]:
