@@ -79,12 +79,11 @@ def around_distributed_load(wrapper: Callable[..., None], patches: Patches) -> N
     patches.around(state_dict_loader, "_load_state_dict")(wrapper)
 
 
-def fsdp2_groups(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            yield from filter(None, groups)
+def fsdp2_groups(model: nn.Module) -> list[Any]:
+    """Return each group once. Modules that were sharded in one call share theirs."""
+    states: list[Any] = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
+    by_state = (getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] for state in states)
+    return list(dict.fromkeys(group for groups in by_state for group in groups if group))
 
 
 def fsdp2_device_and_dtype(group: Any) -> tuple[torch.device, torch.dtype | None]:

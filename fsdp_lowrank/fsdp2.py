@@ -28,7 +28,7 @@ from lowrank_core.planning.selection import Describer, Parameter, clean_name, di
 from lowrank_core.spans import Span, ceil_div, even_share, pad_to
 
 from . import _torch
-from .fsdp2_hybrid import HYBRID_FIX, hybrid_layout
+from .fsdp2_hybrid import EXPERTS_FIX, HYBRID_FIX, hybrid_layout
 
 
 def reshard(model: nn.Module) -> None:
@@ -39,18 +39,21 @@ def reshard(model: nn.Module) -> None:
 
 
 def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> Layout:
-    groups, describe = list(_torch.fsdp2_groups(model)), Describer(model)
+    groups, describe = _torch.fsdp2_groups(model), Describer(model)
     names: dict[Any, list[str]] = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
         for param, (name, *_) in names.items():
             _check(name, param, param in trained, model)
         infos = {param: describe(names[param], param.shape) for param in names if isinstance(param, DTensor)}
-        _check_meshes(groups, infos)
+        _check_experts(groups, infos)
+        _check_stages(infos)
     options: dict[str, Any] = {
         "own_parameters": {clean_name(names[param][0]): param for param in names if param not in infos}
     }
     options |= {"is_current": _torch.fsdp2_is_unchanged(groups), "reshard": partial(reshard, model)}
-    is_flat = not _torch.fsdp2_replicas(groups[0]) and all(param.placements == (ShardPlacement(0),) for param in infos)
+    is_flat = all(
+        param.placements == (ShardPlacement(0),) and param.device_mesh.size() == world_size() for param in infos
+    )
     if is_flat and resolve_node_size(node_size) < world_size():
         return _flat_layout(model, groups, infos, trained, node_size, **options)
     return hybrid_layout(model, groups, infos, trained, node_size, **options)
@@ -191,14 +194,15 @@ def _check(name: str, param: Any, is_trained: bool, model: nn.Module) -> None:
         )
 
 
-def _check_meshes(groups: list[Any], infos: dict[Any, Parameter]) -> None:
-    meshes = [_torch.fsdp2_mesh(group) for group in groups]
-    has_experts = any("ep" in (param.device_mesh.mesh_dim_names or ()) for param in infos)
-    if has_experts or any(not torch.equal(mesh.mesh, meshes[0].mesh) for mesh in meshes):
-        raise LowRankError(
-            "The model's parameters lie on several meshes. Expert parallelism is not supported: pass every fully_shard "
-            "call the same mesh."
-        )
+def _check_experts(groups: list[Any], infos: dict[Any, Parameter]) -> None:
+    """Only FSDP's meshes tell which ranks hold copies of an expert."""
+    in_groups = {param for group in groups for param in _torch.fsdp2_parameters(group)}
+    for param, info in infos.items():
+        if param not in in_groups and "ep" in (param.device_mesh.mesh_dim_names or ()):
+            raise LowRankError(f"{info.name} has expert parallelism, but FSDP ignores it. {EXPERTS_FIX}")
+
+
+def _check_stages(infos: dict[Any, Parameter]) -> None:
     if (ranks := max(param.device_mesh.size() for param in infos)) != world_size():
         raise LowRankError(
             f"The model lies on {ranks} of the {world_size()} ranks. Pipeline parallelism is not supported. To shard "

@@ -1,4 +1,7 @@
-"""The layout of a model that FSDP2, and perhaps tensor parallelism, shards inside each node. FSDP reduces there."""
+"""The layout of a model that FSDP2, and perhaps tensor or expert parallelism, shards inside each node.
+
+FSDP reduces the gradients there.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -10,9 +13,9 @@ from torch import Tensor, nn
 from lowrank_core import LowRankError
 from lowrank_core._torch import local_part
 from lowrank_core.comm.agreement import gather_json, gather_json_in
-from lowrank_core.comm.collectives import Group
+from lowrank_core.comm.collectives import Group, world_size
 from lowrank_core.comm.groups import group_of_one
-from lowrank_core.comm.topology import from_sharding
+from lowrank_core.comm.topology import from_sharding, machines
 from lowrank_core.layout.builder import build_layout
 from lowrank_core.layout.gradients import after_each_gradient
 from lowrank_core.layout.shard import Layout, Shard
@@ -28,6 +31,11 @@ HYBRID_FIX = (
     'Pass fully_shard a 2-D mesh: init_device_mesh("cuda", (nodes, ranks_per_node), '
     'mesh_dim_names=("replicate", "shard")).'
 )
+EXPERTS_FIX = (
+    "Keep expert parallelism inside each node: make a second mesh of (nodes, ranks_per_node // degree, degree), and "
+    "pass its first two dimensions to the experts' fully_shard. In torchtitan, set data_parallel_replicate_degree to "
+    "the number of nodes."
+)
 
 
 def hybrid_layout(
@@ -39,7 +47,14 @@ def hybrid_layout(
     **options: Any,
 ) -> Layout:
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
-    nodes = _nodes(groups[0])
+    widest = max(groups, key=lambda group: _torch.fsdp2_mesh(group).size())
+    has_experts = any(_torch.fsdp2_mesh(group).size() < _torch.fsdp2_mesh(widest).size() for group in groups)
+    nodes = _common_nodes(groups, widest, infos)
+    if has_experts and len(nodes) == 1 and node_size is None and (count := len(machines())) > 1:
+        raise LowRankError(
+            f"The experts are spread over {count} machines, so tokens would cross between those in every layer. "
+            f"{EXPERTS_FIX} If all these machines share a fast link, set 'node_size' to the number of ranks."
+        )
     topology = from_sharding(nodes, node_size, HYBRID_FIX)
     # A group's gradients come together, and the root's last, although it usually holds the head.
     group_of = {param: group for group in groups for param in _torch.fsdp2_parameters(group)}
@@ -53,8 +68,8 @@ def hybrid_layout(
     is_offloaded = any(param.device.type != device.type for param in params if param in trained)
     if is_offloaded and cut_in_columns:
         raise LowRankError(
-            "FSDP's CPU offload cannot work together with tensor parallelism. Remove offload_policy; the 'offload' "
-            "setting moves lowrank's own state to the host."
+            "FSDP's CPU offload cannot work with weights that are cut by columns, as under tensor parallelism. Remove "
+            "offload_policy; the 'offload' setting moves lowrank's own state to the host."
         )
     node = topology.fast
     copies = {param: local_part(param).new_zeros(tilings[param].share_span.length) for param in cut_in_columns}
@@ -72,7 +87,7 @@ def hybrid_layout(
         _torch.flat_shard(tensor).copy_(values)
 
     def to_rows(bucket: Sequence[str], tiles: Sequence[Tensor | None]) -> Callable[[], list[Tensor]]:
-        """With tensor parallelism, turn a tile of the node's gradient into this rank's share of its rows."""
+        """Turn a tile of the node's gradient into this rank's share of its rows."""
         param, (tile,) = trained_params[bucket[0]], tiles
         like = local_part(param)
         tile = torch.zeros_like(like) if tile is None else tile.view(like.shape)
@@ -89,8 +104,9 @@ def hybrid_layout(
 
     shards = [shard_of(param) for param in params]
     trained_params, patches = {shard.name: shard.param for shard in shards if shard.param in trained}, Patches()
-    tensor_parallel = max(param.device_mesh.size() for param in params) // _torch.fsdp2_mesh(groups[0]).size()
-    buckets = [[name] for name in reversed(trained_params)] if tensor_parallel > 1 else []
+    tensor_parallel = world_size() // _torch.fsdp2_mesh(widest).size()
+    are_shares_tiles = all(tiling.is_shared_out for tiling in tilings.values())
+    buckets = [] if are_shares_tiles else [[name] for name in reversed(trained_params)]
     gradients = VisibleGradients(trained_params, device, buckets, to_rows)
     gradients.lockstep = gradients.are_read_in_background = True
     # An offloaded gradient is still on its way to the host in backward, and a hook would make FSDP wait for each.
@@ -102,14 +118,31 @@ def hybrid_layout(
         _torch.fsdp2_around_reduction(group, gradients.drop_spent, after, patches)
     for name, param in () if is_offloaded else trained_params.items():
         patches.keep(after_each_gradient(param, gradients.arrived, name))
-    options |= {"name": "hybrid FSDP2 with tensor parallelism" if tensor_parallel > 1 else "hybrid FSDP2"}
+    kinds = " and ".join(["tensor"] * (tensor_parallel > 1) + ["expert"] * has_experts)
+    options |= {"name": f"hybrid FSDP2 with {kinds} parallelism" if kinds else "hybrid FSDP2"}
     options |= {"fetch_weights": fetch_weights, "weights_changed": weights_changed, "patches": patches}
     dtype = reduce_dtype or next(iter(trained_params.values()), params[0]).dtype
     return build_layout(model, shards, gradients, topology, device, dtype, tensor_parallel=tensor_parallel, **options)
 
 
-def _nodes(group: Any) -> list[list[int]]:
-    """Collective. A node is the ranks that hold one replica between them."""
+def _common_nodes(groups: list[Any], widest: Any, infos: dict[Any, Parameter]) -> list[list[int]]:
+    """Collective. A node is the ranks that hold one replica between them, and all of FSDP's groups must agree on it."""
+    everyones = gather_json([_replica_of(group) for group in groups])
+    by_group = [
+        [[rank for rank, its in enumerate(replicas) if its == replica] for replica in sorted(set(replicas))]
+        for replicas in zip(*everyones)
+    ]
+    nodes = by_group[groups.index(widest)]
+    for group, its_nodes in zip(groups, by_group):
+        if its_nodes != nodes:
+            name = infos[_torch.fsdp2_parameters(group)[0]].name
+            raise LowRankError(
+                f"One copy of {name} lies on the ranks {its_nodes[0]}, and one of the rest of the model on "
+                f"{nodes[0]}, so it would cross the slow link in every pass. {EXPERTS_FIX}"
+            )
+    return nodes
+
+
+def _replica_of(group: Any) -> int:
     replicas: Group = _torch.fsdp2_replicas(group)
-    replica_of = gather_json(0 if replicas is None else replicas.rank())
-    return [[rank for rank, its in enumerate(replica_of) if its == replica] for replica in sorted(set(replica_of))]
+    return 0 if replicas is None else replicas.rank()

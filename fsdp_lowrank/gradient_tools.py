@@ -4,13 +4,14 @@ Every rank then scales `.grad` alike, so what has been sent during backward stay
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.utils import get_total_norm
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from lowrank_core import watch
 from lowrank_core._torch import local_part, scale_each
@@ -25,6 +26,8 @@ def redirect() -> None:
     if LIBRARY_PATCHES.is_first("tools for gradients"):
         _torch.around_clipping(_clip_by_norm, _clip_with_norm)
         _torch.redirect_unscaling(_unscale)
+    if (titan := sys.modules.get("torchtitan.distributed.utils")) and LIBRARY_PATCHES.is_first(titan):
+        LIBRARY_PATCHES.around(titan, "clip_grad_norm_")(_clip_in_torchtitan)
     _huggingface.redirect()
 
 
@@ -37,7 +40,7 @@ def _clip_by_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     """Given only some of an optimizer's parameters, or another norm, each rank clips the gradient that it has."""
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    params = _as_list(parameters)
     optimizers = _optimizers_within(params) if float(norm_type) == 2 else []
     if not optimizers:
         return stock(params, max_norm, norm_type, error_if_nonfinite, foreach)
@@ -60,14 +63,43 @@ def _clip_with_norm(
     stock: Callable[..., None], parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
 ) -> None:
     """If the caller has taken the 2-norm of what is in `.grad`, the averaged gradient's takes its place."""
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    params = _as_list(parameters)
     gradients, optimizers = [param.grad for param in params if param.grad is not None], _optimizers_within(params)
     if len(optimizers) == 1 and {param for param in params if param.grad is not None} <= optimizers[0].trained:
-        given, own = float(_whole(total_norm)), float(_whole(get_total_norm(gradients)))
+        given, own = float(_whole(total_norm)), _norm_across_meshes(gradients)
         if not math.isfinite(given) or math.isclose(given, own, rel_tol=1e-2):
             local_part(total_norm).copy_(optimizers[0].clip_grad_norm_(max_norm))
             return
     stock(params, max_norm, total_norm, *args, **kwargs)
+
+
+def _clip_in_torchtitan(
+    stock: Callable[..., Tensor],
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    pp_mesh: Any = None,
+    ep_enabled: bool = False,
+) -> Tensor:
+    """With expert parallelism it clips the experts and the rest in two calls, neither of which has the whole model."""
+    params = _as_list(parameters)
+    if ep_enabled and pp_mesh is None and float(norm_type) == 2 and _optimizers_within(params):
+        return _whole(clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite, foreach))
+    return stock(params, max_norm, norm_type, error_if_nonfinite, foreach, pp_mesh, ep_enabled)
+
+
+def _norm_across_meshes(gradients: list[Tensor]) -> float:
+    """Experts lie on a mesh of their own, and torch takes a norm on one mesh only."""
+    by_mesh: dict[Any, list[Tensor]] = {}
+    for gradient in gradients:
+        by_mesh.setdefault(getattr(gradient, "device_mesh", None), []).append(gradient)
+    return math.hypot(*(float(_whole(get_total_norm(some))) for some in by_mesh.values()))
+
+
+def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 def _optimizers_within(params: list[Tensor]) -> list[Any]:

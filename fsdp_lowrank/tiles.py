@@ -1,4 +1,4 @@
-"""Tensor parallelism gives a rank a tile of a weight, and the engine works on whole rows.
+"""Tensor and expert parallelism give a rank a tile of a weight, and the engine works on whole rows.
 
 Ranks of a node that have the same rows form a *team*, and share those rows out. If their tiles have different columns,
 one all-to-all turns tiles into rows, and another turns them back.
@@ -28,6 +28,8 @@ class Tiling:
         """Each rank's share of the team's rows."""
         self.has_whole_rows = all(_sizes(tile)[1:] == list(shape[1:]) for tile in tiles if tile[0].length)
         """The same on every rank."""
+        self.is_shared_out = self.has_whole_rows and sum(tile[0].length for tile in tiles) == shape[0]
+        """Whether every rank's tile is its share as it stands."""
 
     @property
     def tile_span(self) -> Span:

@@ -19,6 +19,7 @@ from tests.stacks.scripts.common import SAVED_AT, STEPS
 
 pytestmark = pytest.mark.stacks
 SCRIPTS = Path(__file__).parent / "scripts"
+EXPERTS = "2x2x1 --model.name qwen3 --parallelism.expert_parallel_degree"
 
 
 def launch(script, switched_on, *arguments):
@@ -58,6 +59,7 @@ class Run:
         ("lightning_fit", "zero2", 1, True),
         ("titan", "2x1x1", 1, True),
         pytest.param("titan", "2x2x2", 4, True, marks=pytest.mark.long),
+        pytest.param("titan", f"{EXPERTS} 2", 2, True, id="titan-experts", marks=pytest.mark.long),
         ("trl_train", "sft-zero2", 1, True),
         ("trl_train", "dpo-zero2", 1, True),
         ("trl_train", "grpo-zero2", 1, True),
@@ -109,6 +111,18 @@ def test_torchtitan_logs_stocks_gradient_norm(machines, tmp_path):
     stock, ours = Run(*setting, tmp_path / "stock", switched_on=False), Run(*setting, tmp_path / "ours")
     print(f"at most {max(abs(own / its - 1) for own, its in zip(ours.norms, stock.norms)):.1%} from stock's norm")
     assert len(ours.norms) == STEPS and ours.norms == pytest.approx(stock.norms, rel=0.03)
+
+
+def test_torchtitans_expert_parallelism_changes_no_loss_or_norm_and_keeps_routers_alike(machines, tmp_path):
+    """Its wire is exact, since signs would amplify the other order of sums."""
+    cluster, exact = machines(2, 2), "wire_bits=32"
+    without, ours = (Run(cluster, "titan", f"{EXPERTS} {degree}", tmp_path / degree, exact) for degree in "12")
+    assert ours.losses == pytest.approx(without.losses, rel=1e-3)
+    assert ours.norms == pytest.approx(without.norms, rel=1e-2)
+    assert ours.bytes_a_step == pytest.approx(without.bytes_a_step, rel=0.02)
+    assert_one_model(ours.folder, "ended")
+    biases = [torch.load(ours.folder / f"router-biases-{rank}.pt") for rank in (0, 3)]
+    assert torch.equal(*biases) and biases[0].any()
 
 
 def test_with_local_steps_torchtitan_resumes_exactly_and_all_nodes_validate_and_export_one_model(machines, tmp_path):

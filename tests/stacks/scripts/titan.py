@@ -1,8 +1,15 @@
-"""torchtitan's own trainer, on a small Llama. `variant` is its degrees, REPLICATExSHARDxTP, and then more flags."""
+"""torchtitan's own trainer, on a small Llama. `variant` is its degrees, REPLICATExSHARDxTP, and then more flags.
+
+With `--model.name qwen3` it trains a small mixture of experts.
+"""
 
 import json
+import runpy
 import sys
 import types
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import common
@@ -14,17 +21,26 @@ from torch.distributed.fsdp import FSDPModule
 cpu = mock.Mock(wraps=torch.cpu, **dict.fromkeys(("reset_peak_memory_stats", "empty_cache"), lambda: None))
 cpu.get_device_name, cpu.memory_stats = lambda device: "CPU", lambda device: {}
 cpu.get_device_properties = lambda device: types.SimpleNamespace(total_memory=1)
-sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
+with mock.patch.dict(sys.modules, dict.fromkeys(("triton", "triton.language"), mock.Mock())):
+    kernels = runpy.run_path(str(Path(find_spec("torchtitan").origin).parent / "models/moe/kernels.py"))
+permute_on_cpu = partial(kernels["generate_permute_indices"], use_cpu=True)
+sys.modules["torchtitan.models.moe.kernels"] = mock.Mock(generate_permute_indices=permute_on_cpu)
 with mock.patch.multiple(torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda kind: cpu):
     from torchtitan import train
+    from torchtitan.components.optimizer import build_optimizers_with_moe_load_balancing
     from torchtitan.config import ConfigManager
-    from torchtitan.models import llama3
+    from torchtitan.models import llama3, qwen3
+    from torchtitan.models.moe import MoEArgs
     from torchtitan.tools import utils
 
 args = common.arguments()
 degrees, *more_flags = args.variant.split()
 replicate, shard, tp = degrees.split("x")
 llama3.llama3_args["small"] = llama3.TransformerModelArgs(dim=128, n_layers=2, n_heads=4, vocab_size=264)
+sizes = {"dim": 128, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "head_dim": 32, "vocab_size": 264}
+experts = MoEArgs(num_experts=8, num_shared_experts=0, top_k=2, use_grouped_mm=False)
+qwen3.qwen3_args["small"] = qwen3.Qwen3ModelArgs(**sizes, moe_enabled=True, moe_inter_dim=128, moe_args=experts)
+qwen3.build_optimizers = build_optimizers_with_moe_load_balancing  # As for its Llama 4 and DeepSeek-V3.
 assets = args.folder.parent / "assets"
 if dist.get_rank() == 0 and not assets.exists():
     common.tokenizer().save_pretrained(assets / "tokenizer")
@@ -47,7 +63,14 @@ if args.resume:
     flags += ["--checkpoint.initial_load_path", str(args.resume / f"checkpoint/step-{common.SAVED_AT}")]
     flags += ["--checkpoint.no_initial_load_model_only"]
 
+
+def count_integers(values, **bins):
+    """The CPU's `histc` takes floats only."""
+    return torch.bincount(values, minlength=bins["bins"])
+
+
 with (
+    mock.patch.object(torch, "histc", count_integers),
     mock.patch.object(dist, "init_process_group"),
     mock.patch.object(utils, "get_peak_flops", return_value=1e12),
     mock.patch.object(utils, "GarbageCollection"),
@@ -66,4 +89,6 @@ with (
         )
     trainer.train()
     common.keep_weights(args.folder, "ended", trainer.model_parts[0])
+    if biases := [each for name, each in trainer.model_parts[0].named_buffers() if name.endswith("expert_bias")]:
+        torch.save(torch.stack(biases), args.folder / f"router-biases-{dist.get_rank()}.pt")
     trainer.close()
