@@ -14,10 +14,10 @@ from benchmarks.harness.tables import RESULTS
 
 PARTS: dict[str, Callable[[Ledger], None]] = {"workloads": report.workloads}
 PARTS |= {rule: partial(report.rule, rule) for rule in ("adam", "eigen", "muon")}
-PARTS |= {"ceilings": report.ceilings, "held-out": report.held_out}
-PARTS |= {"widths": report.widths, "rivals": report.rivals, "settings": report.settings}
+PARTS |= {"held-out": report.held_out, "widths": report.widths, "rivals": report.rivals}
+PARTS |= {"more-rivals": report.more_rivals, "settings": report.settings}
 PARTS |= {"local": local_report.rivals, "local-large-batch": local_report.large_batch}
-PARTS |= {"local-planner": local_report.record_for_the_planner}
+PARTS |= {"local-advised": local_report.advised, "local-planner": local_report.record_for_the_planner}
 
 
 def main() -> None:

@@ -162,8 +162,8 @@ def test_every_part_fills_a_table_of_the_docs_and_the_planner_keeps_the_rows_of_
     monkeypatch.setattr(for_the_planner, "FILE", planners)
     for module, file in ((report, "CURVES_FILE"), (local_report, "TOKENS_FILE")):
         monkeypatch.setattr(module, "publish", tables.__setitem__)
-        monkeypatch.setattr(module, "DOCS", tmp_path)
         monkeypatch.setattr(module, file, tmp_path / file)
+    monkeypatch.setattr(local_report, "DOCS", tmp_path)
     for name in [*PARTS, "adam"]:
         PARTS[name](results)
     pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowrank_core.devices import multiplies_bf16
+
 MATMULS = ("mm", "bmm", "addmm")
 
 
 def has_instructions() -> bool:
-    return any(is_there for name, is_there in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    return multiplies_bf16(torch.device("cpu"))
 
 
 @contextmanager

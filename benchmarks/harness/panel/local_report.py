@@ -13,7 +13,7 @@ from lowrank_tools.planner.measured import Measurement
 from . import for_the_planner
 from .comparison import compare, extra_tokens
 from .contestant import Run
-from .studies import BUDGETS, PANEL, search, tuned_adamw
+from .studies import BUDGETS, PANEL, SEEDS, search, tuned_adamw
 
 LOCAL_STEPS = {0.064: 10, 0.016: 20}
 """By the budget. The long run has at least 100 syncs with either."""
@@ -79,6 +79,21 @@ def rivals(results: Ledger) -> None:
     raced |= {"local Muon": tuned(results, adamw, OURS, 0.064), "local AdamW": dict(others)[WITH_ADAMW]}
     needed = {name: 1 + extra_tokens(results, adamw, compare(results, run, adamw).gap) for name, run in raced.items()}
     TOKENS_FILE.write_text(json.dumps({name: round(tokens, 3) for name, tokens in needed.items()}) + "\n")
+
+
+def as_advised(adamw: Run, bits: float) -> Run:
+    """The second beta is longer, so that a node's second moment averages as many tokens as dense AdamW's."""
+    run = first_trial(adamw, OURS, bits)
+    return replace(run, settings=json.dumps(json.loads(run.settings) | {"beta2_power": 1 / run.nodes}))
+
+
+def advised(results: Ledger) -> None:
+    adamw, rows = tuned_adamw(results, PANEL["Long run"]), []
+    for bits in LOCAL_STEPS:
+        found = compare(results, as_advised(adamw, bits), adamw, SEEDS)
+        tokens = extra_tokens(results, adamw, found.gap)
+        rows.append({"Bits": f"{found.bits:.3f}", "Against AdamW": found, "Tokens": f"{tokens:+.0%}"})
+    publish("local steps: advised", markdown(rows))
 
 
 def large_batch_adamw(results: Ledger) -> Run:

@@ -17,7 +17,7 @@ from .workload import Groups
 
 
 class Nodes(Contestant):
-    """A run's `settings` give `local_steps` and `sync_delay`."""
+    """A run's `settings` give `local_steps` and `sync_delay`, and may give a power for Adam's second beta."""
 
     def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
         assert run.bits is not None and run.outer_lr is not None and run.outer_momentum is not None
@@ -41,7 +41,8 @@ class Nodes(Contestant):
                 for param, weight in zip(group["params"], weights):
                     self._for_muon.setdefault(self.infos[param].muon_shape, []).append(weight)
                 weights = []
-            stacked.append(group | {"params": weights})
+            beta1, beta2 = group["betas"]
+            stacked.append(group | {"params": weights, "betas": (beta1, beta2 ** self.options.get("beta2_power", 1))})
         self._muon_buffers: dict[tuple[int, int], Tensor] = {}
         return [torch.optim.AdamW(stacked, fused=True)]
 

@@ -1,19 +1,18 @@
-"""The quality benchmark's tables and plot. Asking for a figure trains what it needs."""
+"""The quality benchmark's tables. Asking for a figure trains what it needs."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import CURVES_FILE, DOCS, markdown, publish
+from benchmarks.harness.tables import CURVES_FILE, markdown, publish
 from lowrank_tools.planner.measured import Measurement
 
 from . import for_the_planner, studies
 from .comparison import Comparison, compare, extra_tokens, mean_of
 from .contestant import Run
-from .studies import BUDGETS, HELD_OUT, PANEL, RIVALS_ON, TIGHT_BITS, TUNING, WIDTHS, seeds_of, tuned_adamw
+from .studies import HELD_OUT, PANEL, RIVALS_ON, SEEDS, TIGHT_BITS, TUNING, WIDTHS, seeds_of, tuned_adamw
 
 FAMILIES = {"llama": "Llama", "gpt2": "GPT-2", "mixtral": "Mixtral"}
 MEAN = "**Mean**"
@@ -36,7 +35,7 @@ def workloads(results: Ledger) -> None:
                 "Steps × tokens": f"{workload.steps:,} × {workload.batch_tokens:,}",
                 "Recipe": workload.recipe,
                 "Rate, embedding rate, β1": f"{adamw.lr:g}, {adamw.embedding_lr:g}, {adamw.beta1:g}",
-                "AdamW's loss": f"{fmean(results[run]['loss'] for run in studies.over_seeds(adamw)):.3f}",
+                "AdamW's loss": _mean_loss(results, adamw),
             }
         )
     publish("quality: workloads", markdown(rows))
@@ -54,12 +53,8 @@ def held_out(results: Ledger) -> None:
     _publish_rule(results, "quality: held out", "eigen", _baselines(results, HELD_OUT))
 
 
-def ceilings(results: Ledger) -> None:
-    rows = []
-    for name, adamw in _baselines(results).items():
-        tuned = studies.tuned_entries(results, adamw, studies.CEILINGS)
-        rows.append({"Workload": name} | {label: str(compare(results, run, adamw)) for label, run in tuned})
-    publish("quality: ceilings", markdown(rows))
+def _mean_loss(results: Ledger, adamw: Run) -> str:
+    return f"{fmean(results[run]['loss'] for run in studies.over_seeds(adamw)):.3f}"
 
 
 def _baselines(results: Ledger, starts: dict[str, Run] = TUNING) -> dict[str, Run]:
@@ -90,36 +85,43 @@ def widths(results: Ledger) -> None:
     rows = []
     for width, start in WIDTHS.items():
         adamw = tuned_adamw(results, start)
-        ranks = studies.ranks_as_of_7b(width)
-        runs = [studies.with_rule(results, adamw, name, json.dumps(ranks)) for name in ("adam", "muon")]
-        runs.append(replace(runs[0], settings=json.dumps({"rank": ranks["rank"]})))
-        adam, muon, even = (compare(results, run, adamw, studies.SEEDS) for run in runs)
-        row = {"Width": width, "Ranks": "{rank}, {embedding_rank}".format(**ranks), "Bits": f"{adam.bits:.2f}"}
-        row |= {"AdamW's loss": f"{results[adamw]['loss']:.3f}", "The rule `adam`": adam, "Muon's rule": muon}
-        rows.append(row | {"`adam`, embeddings at an eighth": even})
+        row = {"Width": width, "Parameters": f"{results[adamw]['parameters'] / 1e6:.2f}M"}
+        row["AdamW's loss"] = _mean_loss(results, adamw)
+        found = compare(results, studies.with_rule(results, adamw, "eigen"), adamw, SEEDS)
+        rows.append(row | {"Bits": f"{found.bits:.2f}", "Against AdamW": found})
     publish("quality: widths", markdown(rows))
 
 
 def rivals(results: Ledger) -> None:
+    """The default rule gets no trial of its own here, as a user would give it none."""
+    adamw, rows = tuned_adamw(results, PANEL[RIVALS_ON]), []
+    for bits, names in studies.CLOSEST.items():
+        runs = {"**lowrank**": replace(studies.with_rule(results, adamw, "eigen"), bits=bits)}
+        runs |= {name: studies.tuned_entry(results, adamw, name, bits) for name in names}
+        rows += _ranking(results, runs, adamw, SEEDS)
+    publish("quality: rivals", markdown(rows))
+
+
+def more_rivals(results: Ledger) -> None:
     adamw = tuned_adamw(results, PANEL[RIVALS_ON])
-    entries = [(name, run, compare(results, run, adamw)) for name, run in studies.tuned_entries(results, adamw)]
-    entries.sort(key=lambda entry: (BUDGETS.index(entry[1].bits), entry[2].gap))
-    rows = [
+    runs = {name: studies.tuned_entry(results, adamw, name) for name in studies.ENTRIES}
+    publish("quality: more rivals", markdown(_ranking(results, runs, adamw, SEEDS[:1])))
+    raced = {"adamw": adamw, "powersgd": runs["PowerSGD"], "lowrank": replace(adamw, contestant="lowrank")}
+    CURVES_FILE.write_text(json.dumps({name: results[run]["curve"] for name, run in raced.items()}) + "\n")
+
+
+def _ranking(results: Ledger, runs: dict[str, Run], adamw: Run, seeds: Sequence[int]) -> list[dict[str, object]]:
+    found = {name: compare(results, run, adamw, seeds) for name, run in runs.items()}
+    return [
         {
             "Contestant": name,
-            "Bits": f"{found.bits:.2f}",
-            "Saving: bf16, fp32": f"{16 / found.bits:.3g}×, {32 / found.bits:.3g}×",
-            "Against AdamW": found,
-            "Tokens": _tokens(extra_tokens(results, adamw, found.gap)),
-            "Best trial": _trial(run, adamw),
+            "Bits": f"{found[name].bits:.2f}",
+            "Against AdamW": found[name],
+            "Tokens": _tokens(extra_tokens(results, adamw, found[name].gap)),
+            "Best trial": _trial(runs[name], adamw),
         }
-        for name, run, found in entries
+        for name in sorted(runs, key=lambda name: found[name].gap)
     ]
-    publish("quality: rivals", markdown(rows))
-    _plot([(name, found) for name, _, found in entries])
-    best = {name: run for name, run, _ in entries if run.bits is None}
-    raced = {"adamw": adamw, "powersgd": best["PowerSGD"], "lowrank": replace(adamw, contestant="lowrank")}
-    CURVES_FILE.write_text(json.dumps({name: results[run]["curve"] for name, run in raced.items()}) + "\n")
 
 
 def _tokens(extra: float) -> str:
@@ -133,22 +135,6 @@ def _trial(run: Run, adamw: Run) -> str:
         f"{label} {getattr(run, knob):g}" for knob, label in knobs.items() if getattr(run, knob) != getattr(adamw, knob)
     ]
     return ", ".join(changed) or "AdamW's"
-
-
-def _plot(entries: list[tuple[str, Comparison]]) -> None:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for index, name in enumerate(studies.ENTRIES):
-        points = sorted((found.bits, 100 * found.gap) for each, found in entries if each == name)
-        style = {"linewidth": 3} if name.startswith("lowrank") else {"linewidth": 1.2, "marker": "os"[index // 10]}
-        axes.plot(*zip(*points), label=name, **{"marker": "o"} | style)
-    axes.axhline(0, color="grey", linestyle=":", zorder=0)
-    axes.set_yscale("symlog", linthresh=3)
-    axes.set(xscale="log", xlabel="Bits for a parameter in a step", ylabel="Validation loss against AdamW's, %")
-    axes.set_xticks([0.32, 1, 2, 16, 32], ["0.32", "1", "2", "16", "32"])
-    axes.set_yticks([-1, 0, 1, 2, 3, 10, 30], ["−1", "0", "1", "2", "3", "10", "30"])
-    figure.legend(frameon=False, loc="outside right upper")
-    figure.savefig(DOCS / "quality.png", dpi=100)
 
 
 def settings(results: Ledger) -> None:

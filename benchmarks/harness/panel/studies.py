@@ -1,12 +1,11 @@
 """The panel, and which runs each table of the quality benchmark is made of."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks.harness.ledger import Ledger
-from lowrank_core.planning.budget import EMBEDDING_GROWTH, GROWTH, rank_cap
 
 from .contestant import Run
 from .workload import Workload
@@ -25,7 +24,6 @@ LADDERS = {
 """The values that a search may give these knobs. It doubles and halves the others."""
 SHORTER = 0.7
 """AdamW also trains for this share of the steps, which tells what a difference in loss is worth in tokens."""
-WIDTH_OF_7B = 4096
 
 
 def _start(workload: Workload, lr: float, embedding_lr: float) -> Run:
@@ -62,7 +60,6 @@ class Entry(NamedTuple):
     knobs: Sequence[str]
     rate: float = 1
     """Its first rate, as a multiple of AdamW's."""
-    budgets: Sequence[float | None] = BUDGETS
 
 
 _RATES, _RATE_AND_BETA, _RATE_AND_MOMENTUM = ("lr", "embedding_lr"), ("lr", "beta1"), ("lr", "muon_momentum")
@@ -76,16 +73,21 @@ ENTRIES = {
     "PowerSGD, SOAP": Entry(_POWERSGD | {"rule": "soap"}, _RATE_AND_BETA),
     "Top-k": Entry({"contestant": "top-k", "beta1": 0.5}, _RATE_AND_BETA),
     "DiLoCo": Entry({"contestant": "diloco", "outer_momentum": 0.3, "outer_lr": 0.8}, ("outer_momentum", "outer_lr")),
-    "GaLore": Entry({"contestant": "galore"}, _RATES, 4, budgets=[None]),
-    "TSR-Adam": Entry({"contestant": "lowrank", "settings": json.dumps({"preset": "tsr-adam"})}, _RATES, 4, [None]),
-    "Dense 1 bit": Entry({"contestant": "1 bit", "beta1": 0.5}, _RATE_AND_BETA, budgets=[None]),
-    "Dense 2 bits": Entry({"contestant": "2 bits", "beta1": 0.65}, _RATE_AND_BETA, budgets=[None]),
+    "GaLore": Entry({"contestant": "galore"}, _RATES, 4),
+    "TSR-Adam": Entry({"contestant": "lowrank", "settings": json.dumps({"preset": "tsr-adam"})}, _RATES, 4),
+    "Dense 1 bit": Entry({"contestant": "1 bit", "beta1": 0.5}, _RATE_AND_BETA),
+    "Dense 2 bits": Entry({"contestant": "2 bits", "beta1": 0.65}, _RATE_AND_BETA),
 }
 CEILINGS = {
-    "Dense Muon": Entry({"rule": "muon", "muon_momentum": 0.9}, _RATE_AND_MOMENTUM, 2, budgets=[None]),
-    "Dense SOAP": Entry({"rule": "soap"}, _RATE_AND_BETA, 2, budgets=[None]),
+    "Dense Muon": Entry({"rule": "muon", "muon_momentum": 0.9}, _RATE_AND_MOMENTUM, 2),
+    "Dense SOAP": Entry({"rule": "soap"}, _RATE_AND_BETA, 2),
 }
 """What a better optimizer gains when nothing is compressed."""
+CLOSEST = {
+    TIGHT_BITS: ("PowerSGD", "PowerSGD, SOAP", "Top-k", "DiLoCo"),
+    None: ("PowerSGD", *CEILINGS),
+}
+"""Those that the default rule is compared with on all seeds, by the budget."""
 
 
 def _neighbour(run: Run, knob: str, direction: int) -> Run:
@@ -123,8 +125,9 @@ def shortened(run: Run) -> Run:
 
 
 def seeds_of(run: Run) -> Sequence[int]:
-    """A long run costs five of the others."""
-    return SEEDS[:1] if run.workload == TUNING["Long run"].workload else SEEDS
+    """Each of these two costs as much as several of the others."""
+    with_one_seed = [PANEL[name].workload for name in ("Long run", "GPT-2, large vocabulary")]
+    return SEEDS[:1] if run.workload in with_one_seed else SEEDS
 
 
 def over_seeds(run: Run) -> list[Run]:
@@ -135,22 +138,15 @@ def _first_trial(adamw: Run, entry: Entry) -> Run:
     return replace(adamw, lr=float(f"{adamw.lr * entry.rate:.3g}"), **entry.start)
 
 
-def with_rule(results: Ledger, adamw: Run, rule: str, settings: str = "{}") -> Run:
+def with_rule(results: Ledger, adamw: Run, rule: str) -> Run:
     """Muon's rule looks for the rate of the hidden matrices. The others keep AdamW's hyperparameters."""
     if rule != "muon":
-        return replace(adamw, contestant="lowrank", rule=rule, settings=settings)
-    first = replace(_first_trial(adamw, ENTRIES["lowrank, Muon"]), settings=settings)
+        return replace(adamw, contestant="lowrank", rule=rule)
+    first = _first_trial(adamw, ENTRIES["lowrank, Muon"])
     return search(results, first, ["lr"], MUON_TRIALS)
 
 
-def ranks_as_of_7b(width: int) -> dict[str, int]:
-    """The same fractions of the width as a 7B model gets by default."""
-    growths = {"rank": GROWTH, "embedding_rank": EMBEDDING_GROWTH}
-    return {key: width * rank_cap(WIDTH_OF_7B, growth) // WIDTH_OF_7B for key, growth in growths.items()}
-
-
-def tuned_entries(results: Ledger, adamw: Run, entries: Mapping[str, Entry] = ENTRIES) -> Iterator[tuple[str, Run]]:
-    """Each has the same number of trials at each budget."""
-    for name, entry in entries.items():
-        for bits in entry.budgets:
-            yield name, search(results, replace(_first_trial(adamw, entry), bits=bits), entry.knobs, RIVAL_TRIALS)
+def tuned_entry(results: Ledger, adamw: Run, name: str, bits: float | None = None) -> Run:
+    """All have the same number of trials."""
+    entry = (ENTRIES | CEILINGS)[name]
+    return search(results, replace(_first_trial(adamw, entry), bits=bits), entry.knobs, RIVAL_TRIALS)
