@@ -17,7 +17,7 @@ from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScal
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import groups, zero_to_fp32
+from deepspeed.utils import zero_to_fp32
 from deepspeed.utils.tensor_fragment import fragment_address
 from deepspeed.utils.timer import NoopTimer
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ def install(engine_class: Any) -> None:
             is_plain, self.__class__ = type(self) is DeepSpeedEngine, engine_class
             check_release("deepspeed", deepspeed.__version__)
             _set_device(given["args"])
-            engine_class.check(config, optimizer, given.get("mpu"), given.get("mesh_device"), is_plain)
+            engine_class.check(config, optimizer, is_plain and _only_splits_sequences(given.get("mpu")))
 
         def configure_what_is_made(factory: Callable[..., Any], model_parameters: Any) -> None:
             """A function that makes the optimizer shows its kind only once DeepSpeed has called it."""
@@ -67,10 +67,14 @@ def _set_device(args: Any) -> None:
         get_accelerator().set_device(index)
 
 
-def has_sequence_parallelism(mesh: Any) -> bool:
-    """`mesh` is the engine's own, from `mesh_param`. An earlier engine may have left one for the whole process."""
-    mesh = groups.mesh_device if mesh is None else mesh
-    return mesh is not None and "sequence_parallel" in mesh.mesh_dim_names and mesh["sequence_parallel"].size() > 1
+def _only_splits_sequences(mpu: Any) -> bool:
+    """DeepSpeed tells Ulysses' mpu from those that split the model in the same way."""
+    return mpu is None or hasattr(mpu, "initialize_sequence_parallel")
+
+
+def expert_group(layer: Any) -> Any:
+    """Return the ranks that have a `MoE` layer's experts between them."""
+    return layer.deepspeed_moe.ep_group
 
 
 def avoid_compiling() -> None:
@@ -295,6 +299,8 @@ def held_length(param: Any) -> int:
 def partition_over(model: nn.Module, group: Any, config: dict[str, Any]) -> None:
     """Partition every parameter over `group`, one at a time, whether or not zero.Init has done so over another."""
     zero = {**config["zero_optimization"], "zero_hpz_partition_size": 1}
+    # zero.Init checks the batch's size too, and would not know of ranks that share a sequence.
+    config = config | {"train_batch_size": None, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     first: Any = None
     for param in model.parameters():
         if is_partitioned(param):

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from lowrank_core import LowRankError, site_trainers
 from lowrank_core._torch import hooks_of
 from lowrank_core.comm.agreement import on_every_rank
-from lowrank_core.comm.topology import from_node_size
 from lowrank_core.deepspeed_config import NAME, lookup, merge_settings, names_lowrank, refuse_unsupported
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, gets_muon, without_adam_keys
 from lowrank_core.layout.shard import Layout
@@ -23,6 +22,7 @@ from lowrank_core.patches import Patches
 
 from . import _deepspeed, checkpoint, weights_api
 from .optimizer import LowRankAdam
+from .parallel import spread_experts, topology_around, weigh_gradients
 from .stage3 import is_partitioned_in_nodes, partition_group, stage3_layout
 
 
@@ -83,7 +83,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
             _deepspeed.partition_over(model, dist.group.WORLD, config)
 
     @staticmethod
-    def check(config: dict[str, Any], optimizer: Any, mpu: Any, mesh: Any, plain_engine: bool) -> None:
+    def check(config: dict[str, Any], optimizer: Any, has_whole_layers: bool) -> None:
         with on_every_rank():
             refuse_unsupported(config)
             if optimizer is not None and lookup(config, "optimizer.type"):
@@ -92,23 +92,16 @@ class LowRankEngine(_deepspeed.EngineSeams):
                     f"{type(optimizer).__name__} in code. Remove one; to use the config's, pass model_parameters "
                     "instead."
                 )
-            if mpu is not None or not plain_engine:
+            if not has_whole_layers:
                 raise LowRankError(
-                    f"{NAME} is data-parallel only, so it cannot work with an mpu or a PipelineModule. Use ZeRO stage "
-                    "3 for a model that is too large."
-                )
-            if _deepspeed.has_sequence_parallelism(mesh):
-                raise LowRankError(
-                    f"{NAME} is data-parallel only, so it cannot work with Ulysses' sequence parallelism. Remove "
-                    "mesh_param, or give it a sequence-parallel size of 1."
+                    f"{NAME} cannot work with a PipelineModule, or with an mpu other than Ulysses'. Use ZeRO stage 3 "
+                    "for a model that is too large."
                 )
 
     def set_up_optimizer(self, given: Any, model_parameters: list[Any]) -> LowRankAdam:
         with on_every_rank():
-            if self.has_moe_layers:
-                raise LowRankError(
-                    f"{NAME} cannot work with deepspeed.moe's expert parallelism. Use ordinary expert modules."
-                )
+            if self.has_moe_layers and self.zero_optimization_partition_weights():
+                raise LowRankError('deepspeed.moe cannot work with ZeRO stage 3, with any optimizer. Use "stage": 2.')
             optimizer = self._make_optimizer(given, model_parameters)
             optimizer.settings = merge_settings(optimizer.settings, self.config_dict, self.gradient_clipping())
         optimizer.stands_in = self.imposed is not None
@@ -123,21 +116,26 @@ class LowRankEngine(_deepspeed.EngineSeams):
         return optimizer
 
     def _lay_out(self, optimizer: LowRankAdam, trained: Collection[Tensor]) -> Layout:
-        topology = from_node_size(optimizer.settings.node_size)
+        settings, parts = optimizer.settings, self.sequence_parallel_size
+        topology = topology_around(self.module, self.seq_parallel_group if parts > 1 else None, settings.node_size)
+        experts = spread_experts(self.module, topology)
         if self.zero_optimization_partition_weights():
-            layout = stage3_layout(self.module, trained, topology, self.config_dict, self.device, optimizer.settings)
+            layout = stage3_layout(self.module, trained, topology, self.config_dict, self.device, settings)
             layout = replace(layout, reshard=self.before_step, weights_changed=lambda _: self.weights_were_written())
         else:
             options: dict[str, Any] = {"name": f"DeepSpeed ZeRO-{int(self.zero_optimization_stage())}"}
             options |= {"passes": self.gradient_accumulation_steps()}
+            if experts:
+                options |= {"experts": experts, "name": f"{options['name']} with expert parallelism"}
             takes_gradients = self.zero_optimization_partition_gradients()
             layout = unsharded_layout(self.module, trained, topology, takes_gradients=takes_gradients, **options)
+        weigh_gradients(self.module, experts, parts, layout.patches)
         if layout.gradients.are_visible:
             layout.gradients.skips_unused, layout.gradients.is_syncing = False, lambda name: self._is_syncing()
             layout.patches.before_forward(self.module, partial(_before_forward, optimizer))
-            for shard in layout.shards if self.gradient_accumulation_steps() > 1 else ():
-                if shard.param.element_size() < 4:  # A sum in 16 bits stops growing after a few hundred terms.
-                    _add_up_in_fp32(shard.param, layout.patches)
+            for param in self.module.parameters() if self.gradient_accumulation_steps() > 1 else ():
+                if param.element_size() < 4:  # A sum in 16 bits stops growing after a few hundred terms.
+                    _add_up_in_fp32(param, layout.patches)
         weights_api.answer_safe_functions(optimizer, layout)
         return layout
 

@@ -20,6 +20,7 @@ from . import _deepspeed
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
 STAGE_3_MODEL_FILE = f"zero_pp_rank_0_{MODEL_FILE}"
+EXPERT_FILES = f"layer_*_expert_*_{MODEL_FILE}"
 NOT_STOCK = "saved_by_lowrank"
 """In the model's file, where a script's own state may have any of stock's keys."""
 
@@ -43,7 +44,9 @@ def load_weights(engine: Any, folder: Path, saved: dict[str, Any], optimizer_too
                 f"{folder} was saved with another optimizer. Pass load_module_only=True to start from its weights."
             )
         stored = _read_stage_3(folder) if is_from_stage_3 else saved["module"]
-    if is_from_stage_3 or engine.coordinator:
+        for path in folder.glob(EXPERT_FILES):
+            stored = stored | read_file(path)
+    if is_from_stage_3 or engine.coordinator or engine.has_moe_layers:
         _write_shards(engine, stored, strict)
     else:
         engine.module.load_state_dict(stored, strict=strict)

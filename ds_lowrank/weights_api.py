@@ -44,10 +44,16 @@ def _send_to_other_nodes(params: list[Tensor], modifier_rank: int) -> None:
 def answer_safe_functions(optimizer: Any, layout: Layout) -> None:
     """`safe_get_full_grad` gives the node's mean, and `safe_set_full_grad` replaces it. Collective in the node."""
     reference = weakref.ref(optimizer)
+    in_place_of: dict[Tensor, list[Shard]] = {}
+    for shard in layout.shards:
+        in_place_of.setdefault(shard.param, []).append(shard)
 
     def get_gradient(shard: Shard) -> Tensor | None:
+        """Other ranks may be asking for other experts."""
         engine = cast(Any, reference()).engine
-        return engine.node_gradient(shard) if shard.name in engine.roles and engine.pending is not None else None
+        if shard.name not in engine.roles or engine.pending is None:
+            return None
+        return [engine.node_gradient(each) for each in in_place_of[shard.param]][shard.member]
 
     def set_gradient(shard: Shard, value: Tensor) -> None:
         if get_gradient(shard) is None:
@@ -60,7 +66,7 @@ def answer_safe_functions(optimizer: Any, layout: Layout) -> None:
         else:
             shard.param.grad = value.detach().to(layout.device, shard.param.grad_dtype, copy=True)
 
-    for shard in layout.shards:
+    for shard in (shard for shard in layout.shards if not shard.is_elsewhere):
         get, put = partial(get_gradient, shard), partial(set_gradient, shard)
         _deepspeed.answer_safe_functions(shard.param, get, put, _refuse, layout.patches)
 

@@ -174,6 +174,8 @@ class FlatMember:
 
     param: Tensor
     """What optimizers hold: the original parameter, or the flat one."""
+    number: int
+    """It tells apart those that have the same `param`."""
     owners: list[tuple[nn.Module, str]]
     shape: tuple[int, ...]
     in_flat: Span
@@ -222,8 +224,8 @@ class FlatUnit:
             if held.in_shard:
                 in_shard = Span(held.offset_in_shard, held.offset_in_shard + held.numel_in_shard)
                 own = Span(held.intra_param_start_idx, held.intra_param_end_idx + 1)
-            param = flat if flat._params is None else flat._params[index]
-            yield FlatMember(param, owners, tuple(shape), Span(start, start + shape.numel()), in_shard, own)
+            param, number = (flat, index) if flat._params is None else (flat._params[index], 0)
+            yield FlatMember(param, number, owners, tuple(shape), Span(start, start + shape.numel()), in_shard, own)
 
     @property
     def hook(self) -> Any:

@@ -49,9 +49,8 @@ class FlatModel:
             info = describe([f"{paths[module]}.{name}" for module, name in member.owners], member.shape)
             gradient_span = topology.share(info.numel) if spans_nodes else member.own
             span_of, weight = partial(unit.span_in, member), partial(_weight, unit, member)
-            shards.append(
-                Shard(info, member.param, member.own, weight, gradient_span, span_of, partial(_fill, span_of))
-            )
+            fill = partial(_fill, span_of)
+            shards.append(Shard(info, member.param, member.own, weight, gradient_span, span_of, fill, member.number))
             named[info.name] = unit, member
         trained_names = [shard.name for shard in shards if shard.param in trained]
         kind = ShardedAcrossNodes if spans_nodes else UnitGradients

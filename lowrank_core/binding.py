@@ -19,7 +19,7 @@ from .engine.parts import Parts, Role
 from .engine.pending import Averages
 from .engine.vote import Intent, Vote
 from .errors import LowRankError, needing_the_sites_extra
-from .layout.shard import Layout, Shard
+from .layout.shard import Key, Layout, Shard
 from .own_parameters import OwnParameters
 from .planning.budget import Plan, make_plan, plan_with_ranks
 from .planning.chunks import natural_order
@@ -46,7 +46,7 @@ class Place(NamedTuple):
     """Left out, the settings and the parameter's group decide."""
 
 
-Places = Mapping[Tensor, Place]
+Places = Mapping[Key, Place]
 
 
 class Binding:
@@ -58,12 +58,12 @@ class Binding:
         self.given_settings = settings
         """The engine's differ from these after a checkpoint of another rule has been loaded."""
         self._script_optimizers = script_optimizers
-        self.frozen: dict[Tensor, Kept] = {}
+        self.frozen: dict[Key, Kept] = {}
         """The state of parameters that are frozen for now, in host memory."""
         self.own = OwnParameters()
         self._names: dict[Tensor, str] = {}
         """The names of all parameters that the model has had."""
-        self._saved_rules: dict[Tensor, str] = {}
+        self._saved_rules: dict[Key, str] = {}
         self._answered: Vote | None = None
         self.engine = self._build([param for param in self._group_of if param.requires_grad], {}, {}, steps=0)
         self.is_open = True
@@ -90,13 +90,13 @@ class Binding:
         """Collective, between steps. Train these from a blank state; but if the block fails, go on as before."""
         before, kept = self.places, handover.kept_by(self.engine)
         settings_before, rules_before, self._settings = self._settings, self._saved_rules, settings
-        self._saved_rules = {param: place.rule for param, place in places.items() if place.rule}
-        self._replace(places, places)
+        self._saved_rules = {key: place.rule for key, place in places.items() if place.rule}
+        self._replace({key.param for key in places}, places)
         try:
             yield
         except Exception:
             self._settings, self._saved_rules = settings_before, rules_before
-            self._replace(before, before)
+            self._replace({key.param for key in before}, before)
             handover.inherit_state(self.engine, kept)
             raise
 
@@ -113,7 +113,7 @@ class Binding:
     def places(self) -> Places:
         ranks, roles = self.engine.plan.ranks, self.engine.roles
         return {
-            shard.param: Place(ranks.get(shard.name, 0), roles[shard.name].missed, self._saved_rules.get(shard.param))
+            shard.key: Place(ranks.get(shard.name, 0), roles[shard.name].missed, self._saved_rules.get(shard.key))
             for shard in self.engine.shards
         }
 
@@ -148,19 +148,19 @@ class Binding:
         kept = self.frozen | current
         if was_open:
             old.layout.topology.reservation.set_busy(False)
-        frozen = handover.set_aside(old, {param: each for param, each in current.items() if param not in wanted})
-        places = {param: Place(each.rank, old.stats.steps - each.steps) for param, each in kept.items()}
+        frozen = handover.set_aside(old, {key: each for key, each in current.items() if key.param not in wanted})
+        places = {key: Place(each.rank, old.stats.steps - each.steps) for key, each in kept.items()}
         self._replace(wanted, places, kept)
-        trained = {shard.param: shard.info.shape for shard in self.engine.shards}
-        fitting = {param: each for param, each in kept.items() if trained.get(param) == each.info.shape}
+        trained = {shard.key: shard.info.shape for shard in self.engine.shards}
+        fitting = {key: each for key, each in kept.items() if trained.get(key) == each.info.shape}
         handover.inherit_state(self.engine, fitting)
         if was_open:
             handover.inherit_gradients(self.engine, old)
         if len(fitting) < len(trained) or not fitting.keys() <= current.keys():
             self.engine.peak_norm = 0.0  # More parameters have a larger norm, which is no spike.
-        self.frozen = {param: each for param, each in self.frozen.items() if param not in trained} | frozen
+        self.frozen = {key: each for key, each in self.frozen.items() if key not in trained} | frozen
 
-    def _replace(self, trained: Collection[Tensor], places: Places, kept: Mapping[Tensor, Kept] = {}) -> None:
+    def _replace(self, trained: Collection[Tensor], places: Places, kept: Mapping[Key, Kept] = {}) -> None:
         old = self.engine
         self.close()
         self.engine = self._build(trained, places, kept, old.stats.steps)
@@ -168,7 +168,7 @@ class Binding:
         self.engine.follow(old)
 
     @torch.no_grad()
-    def _build(self, trained: Collection[Tensor], places: Places, kept: Mapping[Tensor, Kept], steps: int) -> Engine:
+    def _build(self, trained: Collection[Tensor], places: Places, kept: Mapping[Key, Kept], steps: int) -> Engine:
         """A parameter with no place gets the rank that it would have had from the start, and has missed all `steps`."""
         layout, group_of = self._lay_out(set(trained)), self._group_of
         layout.topology.set_timeout(self._settings.link_timeout)
@@ -179,8 +179,8 @@ class Binding:
                 shards = self._shards_of(set(trained) - self.own.names.keys(), layout)
                 for shard in shards:
                     shard.info = self._with_rule(shard, self.groups()[group_of[shard.param]])
-                reshaped = [s for s in shards if s.param in kept and kept[s.param].info.shape != s.info.shape]
-                placed = {s.name: places[s.param] for s in shards if s.param in places and s not in reshaped}
+                reshaped = [s for s in shards if s.key in kept and kept[s.key].info.shape != s.info.shape]
+                placed = {s.name: places[s.key] for s in shards if s.key in places and s not in reshaped}
                 plan = self._plan(shards, {name: place.rank for name, place in placed.items()}, kept, layout)
             missed = {name: place.missed for name, place in placed.items()}
             owner = {param: each for each in self._script_optimizers for param in parameters_of(each)}
@@ -200,7 +200,7 @@ class Binding:
     def _with_rule(self, shard: Shard, group: Mapping[str, Any]) -> Parameter:
         if self._script_optimizers:
             return shard.info
-        if saved := self._saved_rules.get(shard.param):
+        if saved := self._saved_rules.get(shard.key):
             return replace(shard.info, rule=saved, use_muon=saved == "muon")
         return replace(shard.info, rule=group.get("rule"), use_muon=group.get("use_muon"))
 
@@ -229,7 +229,7 @@ class Binding:
             raise LowRankError("The optimizer has no trainable parameter. Set requires_grad on some before this.")
         return [shard for shard in layout.shards if shard.param in trained]
 
-    def _plan(self, shards: list[Shard], ranks: dict[str, int], kept: Mapping[Tensor, Kept], layout: Layout) -> Plan:
+    def _plan(self, shards: list[Shard], ranks: dict[str, int], kept: Mapping[Key, Kept], layout: Layout) -> Plan:
         infos = sorted((shard.info for shard in shards), key=natural_order)
         element_size = layout.gradient_dtype.itemsize
         if self._settings.local_steps is not None:

@@ -9,7 +9,6 @@ from .settings import Settings
 
 NAME, MUON_NAME = "LowRankAdam", "LowRankMuon"
 
-_PARALLELISM = "lowrank is data-parallel only. Remove it, and use ZeRO stage 3 for a model that is too large."
 _REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
     ("zero_optimization.zero_quantized_gradients", (), "Cores replace the gradients. Set it to false."),
     ("zero_optimization.zero_quantized_weights", (), "Weights are gathered inside a node only. Set it to false."),
@@ -20,9 +19,8 @@ _REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
     ("zero_optimization.zenflow", (), "It is an optimizer of its own. Remove it."),
     ("zero_optimization.reflow", (), "It is an optimizer of its own. Remove it."),
     ("zero_optimization.mics_shard_size", (-1,), 'Use "node_size" among the optimizer\'s params instead.'),
-    ("tensor_parallel.autotp_size", (1,), _PARALLELISM),
-    ("sequence_parallel_size", (1,), _PARALLELISM),
-    ("expert_parallel.enabled", (), _PARALLELISM),
+    ("tensor_parallel.autotp_size", (1,), "Remove it, and use ZeRO stage 3 for a model that is too large."),
+    ("expert_parallel.enabled", (), "Remove it, and use ZeRO stage 3, or deepspeed.moe's layers."),
     ("hybrid_engine.enabled", (), "Set it to false."),
     ("compile.deepcompile", (), "It reduces gradients densely. Set it to false, and use torch.compile on the blocks."),
     ("compression_training.weight_quantization.shared_parameters.enabled", (), "Set it to false."),

@@ -93,8 +93,9 @@ def require_synchronised(engine: Engine) -> None:
     if not others or not every or (step.bit_count() != 1 and step % every):
         return
     engine.layout.fetch_weights()
+    held = [shard for shard in others if not shard.is_elsewhere]
     seen: dict[tuple[str, int, int], int] = {}
-    for theirs in gather_json(list(map(_fingerprint, others)), engine.layout.topology.holders):
+    for theirs in gather_json(list(map(_fingerprint, held)), engine.layout.topology.holders):
         for name, start, stop, total in theirs:
             if seen.setdefault((name, start, stop), total) != total:
                 raise LowRankError(

@@ -173,7 +173,7 @@ NAMES = {
             "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint": mentions("tag", "lazy_mode"),
             "utils.safe_get_full_grad": mentions("get_fp32_grad_for_param", "_hp_mapping", "get_full_hp_grad"),
             "utils.safe_set_full_grad": mentions("set_fp32_grad_for_param", "set_full_hp_grad"),
-            "utils.groups.mesh_device": instance(NONE),
+            "utils.groups._get_data_parallel_group": mentions("initialize_sequence_parallel"),
             "zero.Init": takes("module", "data_parallel_group"),
             "runtime.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE": bool,
         },
@@ -217,6 +217,7 @@ NAMES = {
             "_global_grad_norm": lambda norm: norm > 0,
             "_is_gradient_accumulation_boundary": lambda boundary: boundary is False,
         },
+        "MoE": {"deepspeed_moe.ep_group": instance(NONE), "deepspeed_moe.experts.deepspeed_experts": len},
         "zero3 coordinator": {
             "_DeepSpeedZeRoOffload__allgather_stream": instance(NONE),
             "release_backward_leftovers": takes(),
@@ -314,6 +315,7 @@ def deepspeed_objects():
         "deepspeed": deepspeed,
         "DeepSpeedEngine": deepspeed.DeepSpeedEngine,
         "stock engine": stock.model,
+        "MoE": deepspeed.moe.layer.MoE(4, nn.Linear(4, 4)),
         "zero3 coordinator": ours.model.coordinator,
         "zero3 parameter": ours.model.module.head.weight,
     }
@@ -378,6 +380,7 @@ def test_no_name_goes_unwatched(module):
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
     harmless |= {"fsdp_plugin", "data_sampler", "random_ltd_scheduler"}  # Functions above are held to mention them.
+    harmless |= {"initialize_sequence_parallel"}
     harmless |= {"serialization", "safe_globals", "rank", "empty_like", "set_device", "mesh_dim_names", "device_rank"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 

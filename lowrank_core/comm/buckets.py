@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lowrank_core.devices import used_on_this_stream
 from lowrank_core.log import phase
 from lowrank_core.spans import ceil_div, even_share, pad_to
 
-from .collectives import Group, all_gather, all_gather_into, reduce_scatter
+from .collectives import Group, all_gather, all_gather_into, position, reduce_scatter, size
 
 BUCKET_ELEMENTS = 1 << 22
 
@@ -29,13 +28,13 @@ def buckets_of(numels: Sequence[int]) -> list[list[int]]:
 
 
 def mean_shares(
-    gradients: Sequence[Tensor | None], numels: Sequence[int], like: Tensor, group: dist.ProcessGroup
+    gradients: Sequence[Tensor | None], numels: Sequence[int], like: Tensor, group: Group
 ) -> Callable[[], list[Tensor]]:
     """Copy the flat gradients now, and return the collective that gives this rank's even share of each one's mean.
 
     `None` counts as zeros.
     """
-    ranks = group.size()
+    ranks = size(group)
     widths = [ceil_div(numel, ranks) for numel in numels]
     copies = [like.new_empty(ranks, sum(widths))]
     for gradient, part in zip(gradients, copies[0].split(widths, 1)):
@@ -47,7 +46,7 @@ def mean_shares(
     def reduce() -> list[Tensor]:
         with phase("reduce in node"):
             shares = reduce_scatter(used_on_this_stream(copies.pop()), group, mean=True).split(widths)
-        return [share[: even_share(numel, ranks, group.rank()).length] for share, numel in zip(shares, numels)]
+        return [share[: even_share(numel, ranks, position(group)).length] for share, numel in zip(shares, numels)]
 
     return reduce
 

@@ -79,6 +79,14 @@ def from_parts(parts: list[list[list[int]]]) -> Topology:
     return topology
 
 
+def within_nodes(topology: Topology, color: int) -> Topology:
+    """Collective. Return a topology of one node: the ranks of this one's that give the same `color`."""
+    everyones = [tuple(each) for each in gather_json([topology.node, color])]
+    groups = [[rank for rank, its in enumerate(everyones) if its == each] for each in sorted(set(everyones))]
+    connections, reservation = reserve_groups(groups, consecutive_nodes(1))
+    return Topology(*connections, reservation)
+
+
 def resolve_node_size(node_size: int | None) -> int:
     """`None` means one node a machine, or one a rank when there is a single machine. Collective."""
     ranks = world_size()

@@ -41,7 +41,7 @@ class Engine:
         parts = strategy.parts
         self.layout, self.plan, self.settings, self.roles = parts.layout, parts.plan, parts.settings, parts.roles
         self.shards, self.masters = parts.shards, parts.masters
-        self.forecast = LoopForecast(self.roles, self.layout.passes)
+        self.forecast = LoopForecast(self.roles, self.layout.passes, [s.name for s in self.shards if s.is_elsewhere])
         self.expected_clip = self.expected_loss_scale = 1.0
         self.peak_norm = 0.0
         """The largest norm of recent gradients, after clipping."""

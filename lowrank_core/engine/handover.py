@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowrank_core.comm.agreement import gather_json_in
 from lowrank_core.comm.move import move
-from lowrank_core.layout.shard import Shard
+from lowrank_core.layout.shard import Key, Shard
 from lowrank_core.layout.taken import TakenGradients
 from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.schedule import Clock
@@ -39,35 +39,34 @@ class Kept:
     """For a frozen parameter, what the node's first rank had in its mirror."""
 
 
-def kept_by(engine: Engine) -> dict[Tensor, Kept]:
-    """The keys are the parameters themselves, because a change to the model may rename them."""
+def kept_by(engine: Engine) -> dict[Key, Kept]:
     clocks, ranks, kept = engine.strategy.clocks(), engine.plan.ranks, {}
     for shard, fields in engine.fields().items():
         steps, updates = engine.stats.steps - engine.roles[shard.name].missed, int(engine.parts.counts.views[shard])
         rank, clock = ranks.get(shard.name, 0), clocks.get(shard.name)
-        kept[shard.param] = Kept(shard.info, rank, steps, updates, clock, fields, _is_with_owners(engine, shard))
+        kept[shard.key] = Kept(shard.info, rank, steps, updates, clock, fields, _is_with_owners(engine, shard))
     return kept
 
 
-def set_aside(engine: Engine, frozen: Mapping[Tensor, Kept]) -> dict[Tensor, Kept]:
+def set_aside(engine: Engine, frozen: Mapping[Key, Kept]) -> dict[Key, Kept]:
     """Return copies in host memory of what `engine` kept for parameters that are now frozen. Collective in the node."""
     if not frozen:
         return {}
     ends = [{name: span.stop for name, (span, _) in kept.fields.items()} for kept in frozen.values()]
     wholes, copies = engine.mirror.whole_fields() if engine.mirror else {}, {}
-    for (param, kept), *by_rank in zip(frozen.items(), *gather_json_in(engine.layout.topology.neighbours, ends)):
+    for (key, kept), *by_rank in zip(frozen.items(), *gather_json_in(engine.layout.topology.neighbours, ends)):
         fields = {name: (span, values.to("cpu", copy=True)) for name, (span, values) in kept.fields.items()}
         lengths = {name: max(its_ends[name] for its_ends in by_rank) for name in fields}
-        whole = {name: values for (shard, name), values in wholes.items() if shard.param is param}
-        copies[param] = replace(kept, fields=fields, lengths=lengths, whole=whole)
+        whole = {name: values for (shard, name), values in wholes.items() if shard.param is key.param}
+        copies[key] = replace(kept, fields=fields, lengths=lengths, whole=whole)
     return copies
 
 
-def inherit_state(engine: Engine, kept: Mapping[Tensor, Kept]) -> None:
+def inherit_state(engine: Engine, kept: Mapping[Key, Kept]) -> None:
     """Collective in the node."""
     clocks: dict[str, Clock] = {}
     for shard, fields in engine.fields().items():
-        old = kept.get(shard.param)
+        old = kept.get(shard.key)
         if _is_with_owners(engine, shard):
             old = _at_new_owners(engine, old, fields)
         elif old is not None and old.is_with_owners:
@@ -104,13 +103,13 @@ def _at_new_owners(engine: Engine, old: Kept | None, fields: Fields) -> Kept | N
 
 def inherit_gradients(engine: Engine, old: Engine) -> None:
     """`old` has prepared its step, so its gradients are reduced inside the node. Those in `.grad` stay there."""
-    gradients, before = engine.layout.gradients, {shard.param: shard for shard in old.shards}
+    gradients, before = engine.layout.gradients, {shard.key: shard for shard in old.shards}
     if old.pending is not None:
         engine.pending_step().follow(old.pending)
     if not isinstance(gradients, TakenGradients):
         return
     for shard in engine.shards:
-        was = before.get(shard.param)
+        was = before.get(shard.key)
         share = old.layout.gradients.share(was.name) if was and was.info.shape == shard.info.shape else None
         if share is not None:
             gradients.replace(shard.name, share)

@@ -18,15 +18,16 @@ MEMORY = 16
 class LoopForecast:
     """What the last steps have shown of the training loop. But for `unused`, it is the same on every rank."""
 
-    def __init__(self, names: Collection[str], first_guess: int) -> None:
-        self._names, self._first_guess = frozenset(names), first_guess
+    def __init__(self, names: Collection[str], first_guess: int, elsewhere: Collection[str] = ()) -> None:
+        """`elsewhere` names the experts of other ranks."""
+        self._names, self._first_guess, self._elsewhere = frozenset(names), first_guess, frozenset(elsewhere)
         self.resume([])
 
     def resume(self, recent_passes: Sequence[int]) -> None:
         self.recent_passes = deque(recent_passes, MEMORY)
         self._careful_steps, self._steps_since_a_skip, self._steps_since_an_edit = 1, MEMORY, MEMORY
         self._used: set[str] = set()
-        self.unused: frozenset[str] = frozenset()
+        self.unused = self._elsewhere
         """Parameters that have never had a gradient on this rank, and are not waited for."""
 
     @property

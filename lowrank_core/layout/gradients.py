@@ -101,6 +101,11 @@ def after_each_gradient(param: Tensor, method: Callable[..., None], key: object)
     return _hook_weakly(param.register_post_accumulate_grad_hook, param, method, lambda alive, p: alive(key, p))
 
 
+def scale_each_gradient(param: Tensor, factor: float) -> RemovableHandle:
+    """Multiply what backward is about to add to the parameter's `.grad`."""
+    return _hook(param.register_hook, param, lambda gradient: gradient * factor)
+
+
 def _hook_weakly(register: Callable[..., RemovableHandle], param: Tensor, method: Any, call: Any) -> RemovableHandle:
     """The garbage collector cannot see a tensor's hook, so one that held the model would keep it for good."""
     reference = weakref.WeakMethod(method)
@@ -109,7 +114,11 @@ def _hook_weakly(register: Callable[..., RemovableHandle], param: Tensor, method
         if alive := reference():
             call(alive, tensor)
 
-    # torch puts no hook on a frozen tensor, but keeps one that is there.
+    return _hook(register, param, hook)
+
+
+def _hook(register: Callable[..., RemovableHandle], param: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """torch puts no hook on a frozen tensor, but keeps one that is there."""
     was_trainable, param.requires_grad = param.requires_grad, True
     handle = register(hook)
     param.requires_grad = was_trainable

@@ -17,6 +17,13 @@ from .gradients import Gradients
 from .tokens import TokenCount
 
 
+class Key(NamedTuple):
+    """What a shard is known by from one layout to the next. A change to the model may rename it."""
+
+    param: Tensor
+    member: int
+
+
 @dataclass(eq=False)
 class Shard:
     """One parameter, as one rank sees it. Spans count elements of the flattened parameter."""
@@ -33,10 +40,18 @@ class Shard:
     """It gives a flat view of `weight_span` in a tensor that is sharded like `param`, if there can be such a view."""
     fill: Callable[[Tensor, Tensor], object] = lambda tensor, values: None
     """It writes each rank's values for `weight_span` into such a tensor. Collective in the node."""
+    member: int = 0
+    """Which of the model's parameters it is, where `param` stands for several."""
+    is_elsewhere: bool = False
+    """Whether it is an expert of other ranks. `param` is then the one that this rank has in its place."""
 
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def key(self) -> Key:
+        return Key(self.param, self.member)
 
 
 class NodeSpans(NamedTuple):

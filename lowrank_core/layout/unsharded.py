@@ -1,6 +1,6 @@
 """The layout of a model that every rank holds whole: a single process, DDP, and ZeRO stages 0 to 2."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from lowrank_core.planning.selection import Describer, clean_name, distinct_para
 from lowrank_core.spans import Span
 
 from .builder import build_layout, persistent_buffers, reduction_in_node
+from .experts import Expert, with_all_experts
 from .gradients import after_each_gradient, before_each_gradient
 from .shard import Layout, Shard
 from .taken import TakenGradients
@@ -33,6 +34,7 @@ def unsharded_layout(
     takes_gradients: bool = False,
     ignored: Collection[str] = (),
     broadcasts_buffers: bool = False,
+    experts: Mapping[Tensor, Expert] = {},
     **options: Any,
 ) -> Layout:
     """The ranks of a node each update an even share of every weight, and then gather the rest from each other.
@@ -47,9 +49,11 @@ def unsharded_layout(
     copies = {param: torch.empty_like(param, memory_format=torch.contiguous_format) for param in strided}
     describe, shards = Describer(model), []
     for param in names:
-        span, info = topology.share(param.numel()), describe(names[param], param.shape)
-        weight, fill = partial(_flat, span, copies.get(param, param)), partial(_fill, span, topology.fast)
+        holders = experts[param].copies if param in experts else topology
+        span, info = holders.share(param.numel()), describe(names[param], param.shape)
+        weight, fill = partial(_flat, span, copies.get(param, param)), partial(_fill, span, holders.fast)
         shards.append(Shard(info, param, span, weight, span, partial(_flat, span), fill))
+    shards = with_all_experts(shards, experts)
     facts = {f"parameter {s.name}": [s.info.shape, str(s.param.dtype), s.param in trained] for s in shards}
     require_agreement(facts, among=topology.holders)
 
@@ -61,19 +65,28 @@ def unsharded_layout(
         of_parameters = [(id(p), p.shape, p.stride(), p.dtype, p.device) for p in model.parameters()]
         return [*of_parameters, *((buffer.shape, buffer.dtype) for buffer in buffers)]
 
+    def by_holders(params: Iterable[Tensor]) -> list[tuple[Topology, list[Tensor]]]:
+        found: dict[Group, tuple[Topology, list[Tensor]]] = {}
+        for param in params:
+            holders = experts[param].copies if param in experts else topology
+            found.setdefault(holders.fast, (holders, []))[1].append(param)
+        return list(found.values())
+
     taken = [shard for shard in shards if shard.param in trained]
     largest = max((shard.param for shard in taken or shards), key=Tensor.numel)
-    reconcile_in_node(list(names), topology, largest.device)  # Between nodes, the engine compares each rank's share.
+    for holders, its_params in by_holders(names):  # Between nodes, the engine compares each rank's share.
+        reconcile_in_node(its_params, holders, largest.device)
     reconcile_buffers(list(common_buffers().values()), topology, largest.device)
-    reduction, params = reduction_in_node(taken, topology, largest.device), {s.name: s.param for s in taken}
+    reduction = reduction_in_node(taken, topology, largest.device, {p: each.copies.fast for p, each in experts.items()})
+    params = {shard.name: torch.empty(0) if shard.is_elsewhere else shard.param for shard in taken}
     gradients = TakenGradients(*reduction) if takes_gradients else VisibleGradients(params, largest.device, *reduction)
 
     def fetch_weights() -> None:
         copy_each(list(copies.values()), [param.detach() for param in copies])
 
     def weights_changed(frozen_too: bool) -> None:
-        changed = [shard.param for shard in (shards if frozen_too else taken)]
-        share_weights([copies.get(param, param).detach().view(-1) for param in changed], topology.fast)
+        for holders, changed in by_holders(param for param in names if frozen_too or param in trained):
+            share_weights([copies.get(param, param).detach().view(-1) for param in changed], holders.fast)
         copy_each([param.detach() for param in copies], list(copies.values()))
 
     def hand_back(used: Sequence[Shard]) -> None:
@@ -87,7 +100,7 @@ def unsharded_layout(
     options |= {"own_parameters": {paths[0]: param for param, paths in every.items() if param not in names}}
     options |= {"broadcast_buffers": common_buffers if broadcasts_buffers else dict}
     layout = build_layout(model, shards, gradients, topology, largest.device, largest.dtype, **options)
-    for shard in taken:
+    for shard in (shard for shard in taken if not shard.is_elsewhere):
         if isinstance(gradients, TakenGradients):
             layout.patches.keep(gradients.take_from(shard.param, shard.info))
         else:

@@ -86,7 +86,7 @@ def saved_places(binding: Binding, settings: Settings, facts: Facts) -> Places:
     if not is_local and facts["ranks_from"] != _what_decides_ranks(engine):
         infos = sorted((shards[name].info for name in saved), key=natural_order)
         _check_ranks(make_plan(infos, settings, engine.layout.gradient_dtype.itemsize).ranks, ranks, facts)
-    return {shards[n].param: Place(rank, facts["missed"].get(n, 0), kept_rules.get(n)) for n, rank in ranks.items()}
+    return {shards[n].key: Place(rank, facts["missed"].get(n, 0), kept_rules.get(n)) for n, rank in ranks.items()}
 
 
 def _rules_to_keep(binding: Binding, settings: Settings, shards: Sequence[Shard], facts: Facts) -> dict[str, str]:

@@ -23,7 +23,7 @@ def save_other_state(binding: Binding) -> tuple[Facts, Tensors]:
     """Return the facts of the frozen parameters, and the tensors of both kinds."""
     frozen, tensors = {}, Tensors()
     for shard in binding.engine.layout.shards:
-        if (kept := binding.frozen.get(shard.param)) is not None:
+        if (kept := binding.frozen.get(shard.key)) is not None:
             counts = {"rank": kept.rank, "steps": kept.steps, "updates": kept.updates, "lengths": kept.lengths}
             frozen[shard.name] = counts | {"clock": kept.clock and stored_clock(kept.clock)}
             frozen[shard.name]["is_with_owners"] = kept.is_with_owners
@@ -43,7 +43,7 @@ def load_other_state(binding: Binding, pieces: Sequence[Piece], facts: Sequence[
     of_node = [piece for piece, its_node in zip(pieces, nodes) if its_node == node]
     for shard in layout.shards:
         if (saved := facts[0]["frozen"].get(shard.name)) and (kept := _kept(shard, saved, of_node, facts[0], layout)):
-            binding.frozen[shard.param] = kept
+            binding.frozen[shard.key] = kept
     own: Tensors = next((piece["tensors"] for piece, fact in zip(pieces, facts) if fact["rank"] == world_rank()), {})
     for param, name in binding.own.names.items():
         for field, values in {WEIGHT: param.detach(), **binding.own.state_of(param)}.items():

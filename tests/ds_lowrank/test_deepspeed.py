@@ -95,27 +95,16 @@ def params(**values):
             "zero_quantized_gradients",
         ),
         (NAMED | {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, None, 'Set it to "cpu"'),
-        (NAMED | {"tensor_parallel": {"autotp_size": 2}}, None, "data-parallel only"),
+        (NAMED | {"tensor_parallel": {"autotp_size": 2}}, None, "autotp_size is 2"),
     ],
 )
 def test_what_cannot_work_is_refused_on_every_rank(ranks, config, optimizer, message):
     assert all(message in text for text in ranks(2).run(refusal, config, optimizer))
 
 
-def with_a_mesh():
-    with pytest.raises(ds_lowrank.LowRankError, match="Ulysses"):
-        initialize(NAMED, mesh_param=(1, 2))
-    with mock.patch.object(deepspeed.utils.groups, "mesh_device", None):  # DeepSpeed keeps a mesh for good.
-        return losses(initialize(NAMED, mesh_param=(2, 1)))
-
-
-def test_a_mesh_is_refused_only_if_it_splits_sequences(ranks):
-    assert len(set(ranks(2).run(with_a_mesh)[0])) == 4
-
-
 def pipeline():
     model = deepspeed.PipelineModule([torch.nn.Linear(40, 40) for _ in range(2)], num_stages=2, loss_fn=torch.dist)
-    with pytest.raises(ds_lowrank.LowRankError, match="data-parallel only"):
+    with pytest.raises(ds_lowrank.LowRankError, match="cannot work with a PipelineModule"):
         initialize(NAMED | {"zero_optimization": {"stage": 0}}, model=model)
 
 
