@@ -87,7 +87,7 @@ def make_plan(parameters: Sequence[Parameter], settings: Settings, element_size:
     def plan_at(bits_per_parameter: float) -> Plan:
         ranks = {}
         for p, is_forced in candidates.items():
-            matrix = matrix_at(Parameter("", p.shape, p.embedding), rules[p.name], bits_per_parameter)
+            matrix = matrix_at(_kind_of(p), rules[p.name], bits_per_parameter)
             if is_forced or matrix.average_bytes < codec.size(p.numel, max(bits, DENSE_BITS)):
                 ranks[p.name] = matrix.rank
         return _plan_with(parameters, settings, element_size, ranks, bits_per_parameter)
@@ -159,9 +159,7 @@ def _plan_with(
             return _eigen_at(p, settings, bits, rank, eigen_bits)
         return _at_rank(p, rule, settings, bits, rank)
 
-    matrices = {
-        p.name: matrix_of(Parameter("", p.shape, p.embedding), rules[p.name], ranks[p.name]) for p in compressed
-    }
+    matrices = {p.name: matrix_of(_kind_of(p), rules[p.name], ranks[p.name]) for p in compressed}
     dense, budget = [p.numel for p in parameters if p.name not in matrices], settings.budget(element_size)
     are_weighty = sum(dense) * dense_bits / 8 > WEIGHTY_SHARE * _allowance(parameters, budget)
     if are_weighty and not settings.dense and any(matrix.rule == "eigen" for matrix in matrices.values()):
@@ -171,6 +169,11 @@ def _plan_with(
         fixed += codec.size(bucket_count(sum(p.numel for p in compressed)), norm_bits)
     all_reduce_bytes = sum(p.numel for p in parameters) * element_size
     return Plan(matrices, bits, dense_bits, norm_bits, fixed, all_reduce_bytes, rules, codec, budget)
+
+
+def _kind_of(parameter: Parameter) -> Parameter:
+    """Return only what decides its plan, so that parameters of one kind are planned once."""
+    return Parameter("", parameter.shape, parameter.embedding, is_input=parameter.is_input)
 
 
 def _wire_bits(settings: Settings, element_size: int) -> int:

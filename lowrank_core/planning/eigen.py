@@ -9,7 +9,7 @@ from lowrank_core.method.projection import LEFT, RIGHT
 from lowrank_core.settings import Settings
 from lowrank_core.spans import ceil_div, round_up
 
-from .matrix_plans import EigenPlan
+from .matrix_plans import EMBEDDING_STEP_RMS, STEP_RMS, EigenPlan
 from .selection import THIN, Parameter
 
 LARGEST_SLAB, LARGEST_TABLE_SLAB = 1 << 26, 1 << 24
@@ -35,7 +35,8 @@ def plan_eigen(parameter: Parameter, settings: Settings, codec: Codec, rank: int
     if parameter.embedding:
         every, scale = settings.embedding_refresh_every or every, settings.embedding_scale
     shape = parameter.matrix_shape
-    plan = EigenPlan(*shape, rank, LONGEST_PERIOD, False, scale, bits, codec, "eigen", slabs, slab, tiles=0)
+    step_rms = EMBEDDING_STEP_RMS if parameter.embedding and not parameter.is_input else STEP_RMS
+    plan = EigenPlan(*shape, rank, LONGEST_PERIOD, False, scale, bits, codec, "eigen", slabs, slab, 0, step_rms)
     refreshes = plan.refresh_bytes(LEFT) + plan.refresh_bytes(RIGHT)
     period = every or min(max(refreshes / max(1.0, REFRESH_SHARE * allowance), SHORTEST_PERIOD), LONGEST_PERIOD)
     blocks = max(1, int((allowance - refreshes / period) / slabs / codec.block_bytes(bits)))

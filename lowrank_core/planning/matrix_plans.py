@@ -10,7 +10,10 @@ from lowrank_core.method.eigen.tiles import SIDE
 from lowrank_core.method.projection import LEFT, RIGHT
 
 STEP_RMS, EMBEDDING_STEP_RMS = 0.83, 0.37
-"""The size of the eigen rule's step, as a multiple of the rate times `scale`, or times `embedding_scale`."""
+"""The size of the eigen rule's step, as a multiple of the rate times `scale`, or times `embedding_scale`.
+
+The smaller is for a head, which bears less. An input embedding that is not the head too gets the larger.
+"""
 OVERSAMPLING = 5
 """The published recipe's sketches have this many more columns than the rank."""
 
@@ -90,6 +93,7 @@ class EigenPlan(MatrixPlan):
     slab: Slab
     tiles: int
     """How many each slab sends in a step."""
+    step_rms: float
 
     @property
     def core_bytes(self) -> int:
@@ -101,7 +105,7 @@ class EigenPlan(MatrixPlan):
 
     @property
     def step_scale(self) -> float:
-        return self.scale * (EMBEDDING_STEP_RMS if self.slab.is_table else STEP_RMS)
+        return self.scale * self.step_rms
 
     def state_bytes(self, rounds: bool) -> dict[str, int]:
         """Return the size of each field on a node. `rounds` says whether the wire has 8 bits or fewer."""

@@ -34,6 +34,8 @@ class Parameter:
     rule: str | None = None
     use_muon: bool | None = None
     """These two are as the parameter's group says, if it does."""
+    is_input: bool = False
+    """Whether it is the tokens' embedding of a model whose head has weights of its own."""
 
     @property
     def numel(self) -> int:
@@ -68,14 +70,28 @@ class Describer:
         self._modules = {clean_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
         self._vocabularies = {m.num_embeddings for m in self._modules.values() if isinstance(m, nn.Embedding)}
         linears = [path for path, module in self._modules.items() if isinstance(module, nn.Linear)]
+        self._head_widths = {self._modules[path].out_features for path in linears if not _is_in_a_block(path)}
         has_body = bool(self._vocabularies) or any(map(_is_in_a_block, linears))
         self._last_linear = linears[-1] if linears and has_body else None
+
+    @property
+    def ends(self) -> list[list[int]]:
+        """Return the sizes by which an embedding and a head are known. In a pipeline, no stage has both."""
+        return [sorted(self._vocabularies), sorted(self._head_widths)]
+
+    def add_other_stages(self, their_ends: Sequence[list[list[int]]]) -> None:
+        for vocabularies, head_widths in their_ends:
+            self._vocabularies.update(vocabularies)
+            self._head_widths.update(head_widths)
 
     def __call__(self, names: Sequence[str], shape: Sequence[int]) -> Parameter:
         name, *aliases = map(clean_name, names)
         embedding = any(self._is_embedding(owner.rpartition(".")[0], shape) for owner in (name, *aliases))
         is_hidden = all(self._is_hidden(each, shape) for each in (name, *aliases))
-        return Parameter(name, tuple(shape), embedding and len(shape) == 2, tuple(aliases), is_hidden)
+        is_table = isinstance(self._modules.get(name.rpartition(".")[0]), nn.Embedding)
+        is_input = is_table and not aliases and shape[0] in self._head_widths
+        embedding = embedding and len(shape) == 2
+        return Parameter(name, tuple(shape), embedding, tuple(aliases), is_hidden, is_input=is_input)
 
     def _is_hidden(self, name: str, shape: Sequence[int]) -> bool:
         path, _, attribute = name.rpartition(".")

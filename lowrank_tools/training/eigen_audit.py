@@ -51,7 +51,8 @@ class EigenFollower(Twin):
             are_due = whole_field(engine, shard, WAITS) == 0
             steps = zip(slabs, _as_slabs(gradients[shard.name], plan).unbind(1), are_due)
             parts = [slab.direction(part, due, sides[shard.name], forecast, clip) for slab, part, due in steps]
-            size = 0.37 * settings.embedding_scale if shard.info.embedding else 0.83 * settings.scale
+            size = 0.37 if shard.info.embedding and not shard.info.is_input else 0.83
+            size *= settings.embedding_scale if shard.info.embedding else settings.scale
             weight.mul_(1 - settings.lr * settings.weight_decay)
             weight.sub_(torch.cat(parts)[: plan.rows].view_as(weight), alpha=settings.lr * size)
 

@@ -19,6 +19,8 @@ MEMORY = 25
 LARGEST_RISE, LARGEST_FALL = 14, 0.9
 """These bound one measurement, relative to the energy, so that four bits can carry it."""
 BITS, FIRST_BITS = 4, 16
+SILENCE = -2
+"""A node that has had no gradient at all sends this for the rows. No measurement gives less than -1."""
 
 
 def changes(measured: Tensor, energy: Tensor, is_first: bool, keeps_level: bool) -> Tensor:

@@ -76,7 +76,9 @@ class Reference:
         if side == 1:
             ratios = (ratios / ratios.mean(1, keepdim=True)).nan_to_num(1.0)
         if self.refreshed_at[side]:
-            change = (ratios - 1).clamp_max(14).mean(0).clamp_min(-0.9)
+            change = (ratios - 1).where(ratios.any(1, keepdim=True), -2).clamp_max(14).mean(0).clamp_min(-0.9)
+            if not ratios.any():
+                change, self.residual = 0 * change, 0.9**steps * self.residual
             new = energy * (1 + min(1, steps / min(25, self.steps / 2)) * change)
             if side == 0:
                 new = new.where(self.live, energy.mean().where(ratios.any(0), energy))

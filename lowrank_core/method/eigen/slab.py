@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowrank_core.method.adam import EXP_AVG
@@ -40,6 +41,12 @@ EARLY_STEPS = 16
 """The early boost is whole for so many steps, and fades in as many more."""
 LEAST_DRIFT = 0.5
 """Up to this, a hidden matrix does not count as drifting: its few strongest entries often agree by chance."""
+
+SILENT_DECAY = 0.9
+"""A step's factor on the residual of a slab that has no gradient on any node, such as an expert with no tokens.
+
+Its rounding errors would die out more slowly than the peak that scales a step, and so keep the weights moving.
+"""
 
 State = Mapping[str, Tensor]
 """Fields (b, ...) by the names that checkpoints give them."""
@@ -120,7 +127,7 @@ class Stack:
         tiles_a_step: int,
         due: Due | None = None,
     ) -> None:
-        """Large temporaries have the dtype of `gradients`, which are each (m, n) and count `factor` times.
+        """Large temporaries have the dtype of `gradients`, which are runs (k, m, n) of slabs and count `factor` times.
 
         `due` is that of the step's first half.
         """
@@ -151,6 +158,7 @@ class Stack:
         measured = sums.squares / refresh.steps_measured
         changes = energies.changes(measured, self._energies[side], refresh.is_first, keeps_level=side == RIGHT)
         if side == LEFT and not refresh.is_first:
+            changes = changes.where(measured.any(1, keepdim=True), energies.SILENCE)
             of_rows, has_woken = self._without_strong(changes), self._without_strong(measured) > 0
             of_rows.copy_(of_rows.where(self._state[LIVE_ROWS] > 0, has_woken * energies.LARGEST_RISE))
         return Offer(entries, changes, frame.correlations(sums).to(entries.dtype) if side in self._bases else None)
@@ -172,7 +180,12 @@ class Stack:
         due.count_step(state[WAITS])
         if refresh is not None:
             assert mean.energy_changes is not None
-            self._follow_energies(mean.energy_changes, refresh, step)
+            mean_changes = mean.energy_changes
+            if refresh.side == LEFT and not refresh.is_first:
+                is_silent = self._is_silent(mean_changes)
+                residual.mul_(torch.where(is_silent, SILENT_DECAY**refresh.steps_measured, 1.0)[..., None])
+                mean_changes = mean_changes.where(~is_silent, 0.0)
+            self._follow_energies(mean_changes, refresh, step)
 
         momentum = state[EXP_AVG].to(residual.dtype)
         torch.mul(*self._direction(arrived, momentum, step), out=out)
@@ -182,10 +195,11 @@ class Stack:
         if momentum is not state[EXP_AVG]:
             state[EXP_AVG].copy_(momentum)
 
-    def _padded(self, matrices: Sequence[Tensor], factor: float) -> Tensor:
-        cores = matrices[0].new_zeros(len(matrices), *self._slab.lengths)
-        for matrix, place in zip(matrices, self._plain_part(cores)):
-            torch.mul(matrix, factor, out=place)
+    def _padded(self, runs: Sequence[Tensor], factor: float) -> Tensor:
+        counts = [len(run) for run in runs]
+        cores = runs[0].new_zeros(sum(counts), *self._slab.lengths)
+        for run, place in zip(runs, self._plain_part(cores).split(counts)):
+            torch.mul(run, factor, out=place)
         return cores
 
     def _out_of_frame(self, cores: Tensor) -> Tensor:
@@ -218,6 +232,11 @@ class Stack:
         terms = self._measure(side)
         squares.add_(terms.squares)
         products.add_(terms.products)
+
+    def _is_silent(self, mean_changes: Tensor) -> Tensor:
+        """Return (b, 1): whether no node has had a gradient since the rows were last refreshed."""
+        is_reported = F.pad(self._state[LIVE_ROWS], (self._slab.ranks[LEFT], 0), value=1)
+        return (mean_changes - energies.SILENCE * is_reported).abs_().amax(1, keepdim=True) < 1 / 32
 
     def _follow_energies(self, mean_changes: Tensor, refresh: Refresh, step: Step) -> None:
         side, energy = refresh.side, self._energies[refresh.side]

@@ -24,7 +24,7 @@ from lowrank_core.spans import Span
 
 from .batch import CompressedBatch
 from .compressor import Task
-from .slab_owners import SlabOwners
+from .slab_owners import SlabOwners, some_of
 
 
 class EigenBatch(CompressedBatch):
@@ -56,7 +56,7 @@ class EigenBatch(CompressedBatch):
             gradients = self._collect_gradients()
         for slabs in self._rounds:
             with phase("project"), self._state_of(slabs, is_changed=False) as state:
-                stack = Stack(plan.slab, state, gradients[slabs.slice], task.factor, plan.tiles)
+                stack = Stack(plan.slab, state, some_of(gradients, slabs), task.factor, plan.tiles)
                 offer, message.notes[self, slabs] = stack.offer(refresh), stack.due
                 del stack
             with phase("encode"):
@@ -69,14 +69,16 @@ class EigenBatch(CompressedBatch):
     def commit(self, task: Task, message: Message, factor: float, group: Hyperparameters) -> None:
         plan, workspace, gradients = self.plan, self._workspace, self._collect_gradients()
         step = Step(task.step, group["betas"][0], group["eps"], correction=factor / task.factor)
-        shape = len(gradients), plan.slab.rows, plan.columns
+        shape = self.owners.mine.length, plan.slab.rows, plan.columns
         directions = torch.empty(shape, dtype=workspace.gradient_dtype, device=workspace.device)
         for slabs in self._rounds:
             keys = [(self, slabs, name) for name in Offer._fields]
             (entries, sent), *statistics = (message.read(key) for key in keys if message.has(key))
             mean = Offer(entries, *(values for values, _ in statistics))
             with self._state_of(slabs, is_changed=True) as state:
-                stack = Stack(plan.slab, state, gradients[slabs.slice], factor, plan.tiles, message.notes[self, slabs])
+                stack = Stack(
+                    plan.slab, state, some_of(gradients, slabs), factor, plan.tiles, message.notes[self, slabs]
+                )
                 stack.commit(mean, sent, _refresh_of(task), step, out=directions[slabs.slice])
         del gradients
         self._change_weights(self.owners.deal(directions, [each.weight for each in self._spans]), group)

@@ -26,13 +26,12 @@ class SlabOwners:
         self._elements = [[self._elements_in(run, of_matrix) for run in runs] for of_matrix in self.of_matrices]
 
     def collect(self, shares: Sequence[Tensor], held: Placement) -> list[Tensor]:
-        """Return this rank's slabs, each (rows, columns), from its spans of the flat matrices. Collective."""
-        slab = self._plan.slab
-        slabs: list[Tensor] = []
+        """Return this rank's slabs (k, rows, columns) of each matrix, from its spans of the flat ones. Collective."""
+        slab, runs = self._plan.slab, []
         for flat, of_matrix in zip(move(shares, held, self._elements, self._group), self.of_matrices):
             count = self.mine.overlap(of_matrix).length
-            slabs += pad_to(flat, count * slab.rows * slab.columns).view(count, slab.rows, slab.columns).unbind()
-        return slabs
+            runs.append(pad_to(flat, count * slab.rows * slab.columns).view(count, slab.rows, slab.columns))
+        return runs
 
     def deal(self, slabs: Tensor, wanted: Placement) -> list[Tensor]:
         """Undo `collect`, for this rank's slabs as one contiguous stack. Collective."""
@@ -55,6 +54,12 @@ class SlabOwners:
     def _elements_in(self, run: Span, of_matrix: Span) -> Span:
         slabs, each = _part_in(run, of_matrix), self._plan.slab.rows * self._plan.columns
         return Span(slabs.start * each, slabs.stop * each).overlap(Span(0, self._plan.numel))
+
+
+def some_of(runs: Sequence[Tensor], slabs: Span) -> list[Tensor]:
+    """Return views of these slabs, of those that `runs` have end to end."""
+    spans = (Span(*pair) for pair in pairwise(accumulate(map(len, runs), initial=0)))
+    return [run[part.slice] for run, span in zip(runs, spans) if (part := _part_in(slabs, span)).length]
 
 
 def _part_in(run: Span, of_matrix: Span) -> Span:
