@@ -1,12 +1,10 @@
-"""Tables from `lowrank plan`: the TSR-Adam paper's models, and 7B and 70B on many nodes. Arithmetic, not
-measurement."""
+"""Tables from `lowrank plan`: the TSR-Adam paper's models, and large ones on many nodes. They are arithmetic."""
 
 import argparse
-import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.large_models import LLAMA_70B, QWEN3_30B_A3B, saved_config
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
 from lowrank_tools.commands import plan
@@ -21,8 +19,6 @@ PAPER = {
 }
 DEFAULTS = "--set preset=default --set rule=eigen"
 """With these, the planner chooses nothing."""
-LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000}
 
 
 def predict(model: object, flags: str) -> dict[str, Any]:
@@ -66,6 +62,29 @@ def on_many_nodes(large: Path) -> str:
     return markdown(rows)
 
 
+def on_two_islands(large: Path, mixture: Path) -> str:
+    rows = []
+    for label, model, machines, degree in (("30B-A3B", mixture, 2, 8), ("70B", large, 4, 1)):
+        for link in (10, 100):
+            cluster = f"--nodes {2 * machines} --islands 2 --expert-parallel {degree} --link {link}Gbps"
+            result = predict(model, f"{cluster} --round-trip 10ms")
+            ours, dense = result["lowrank"], result["dense"]
+            local_steps = ours["settings"].get("local_steps")
+            rule = ours["settings"].get("rule", "eigen")
+            rows.append(
+                {
+                    "Model": label + f", experts over {degree} devices" * (degree > 1),
+                    "An island": f"{machines} × 8",
+                    "Link": f"{link} Gbit/s",
+                    "Chosen": f"{ours['bits']:.2f} bits, `{rule}`" + f", {local_steps} local steps" * bool(local_steps),
+                    "Memory a device": units.size(ours["memory"]),
+                    "Step": units.duration(ours["step_seconds"]),
+                    "AdamW's step": units.duration(dense["step_seconds"]) if dense["fits"] else "does not fit",
+                }
+            )
+    return markdown(rows)
+
+
 def store_bills(large: Path) -> str:
     rows = []
     for label, model, sites, devices, link in (("7B", "7b", 4, 8, 1), ("70B", large, 16, 32, 10)):
@@ -92,10 +111,10 @@ def store_bills(large: Path) -> str:
 
 def main() -> None:
     publish("paper", beside_the_paper())
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
-        publish("projections", on_many_nodes(Path(folder)))
-        publish("sites: bills", store_bills(Path(folder)))
+    with saved_config(LLAMA_70B) as large, saved_config(QWEN3_30B_A3B) as mixture:
+        publish("projections", on_many_nodes(large))
+        publish("islands", on_two_islands(large, mixture))
+        publish("sites: bills", store_bills(large))
 
 
 if __name__ == "__main__":

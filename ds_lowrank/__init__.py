@@ -2,12 +2,13 @@
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.groups import keep_launch_order
+from lowrank_core.comm.transport import sockets_between_nodes
 
 from . import _deepspeed
 from .engine import LowRankEngine
 from .optimizer import LowRankAdam
 
-__all__ = ["LowRankAdam", "LowRankError"]
+__all__ = ["LowRankAdam", "LowRankError", "sockets_between_nodes"]
 
 keep_launch_order()
 _deepspeed.install(LowRankEngine)

@@ -79,6 +79,11 @@ def around_distributed_load(wrapper: Callable[..., None], patches: Patches) -> N
     patches.around(state_dict_loader, "_load_state_dict")(wrapper)
 
 
+def stages_of(schedule: Any) -> list[tuple[nn.Module, Any]]:
+    """Return this rank's stages of a pipeline, each with the ranks of all stages."""
+    return [(stage.submod, stage.group) for stage in getattr(schedule, "_stages", None) or [schedule._stage]]
+
+
 def fsdp2_groups(model: nn.Module) -> list[Any]:
     """Return each group once. Modules that were sharded in one call share theirs."""
     states: list[Any] = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]

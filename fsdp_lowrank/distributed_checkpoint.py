@@ -56,6 +56,7 @@ def _load(
     for holder, key, _, root in requests:
         homes = (f"{root}state.", f"{root}param_groups.")
         places = [place for place in checkpoint.entries if place.startswith(homes)]
+        places = [root + key] if root + key in places else places  # Each stage of a pipeline has a place of its own.
         holder[key] = StoredPieces(checkpoint, places[min(seen[root], len(places) - 1)]) if places else {}
         seen[root] += 1
 

@@ -97,8 +97,8 @@ class FlatModel:
         ranks = unit.group.size() * (1 if unit.between_nodes is None else unit.between_nodes.size())
         if ranks != world_size():
             raise LowRankError(
-                f"FSDP covers {ranks} of the {world_size()} ranks. Pipeline parallelism is not supported, and tensor "
-                f"parallelism needs FSDP2. To shard inside each node: {HYBRID_FIX}"
+                f"FSDP covers {ranks} of the {world_size()} ranks. Pipeline and tensor parallelism need "
+                f"FSDP2. To shard inside each node: {HYBRID_FIX}"
             )
         if any(unit.hook is not None for unit in self._units):
             raise LowRankError("The model already has a communication hook. Remove it: lowrank does the communication.")

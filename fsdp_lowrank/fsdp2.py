@@ -15,8 +15,8 @@ from torch.distributed.tensor import Shard as ShardPlacement
 
 from lowrank_core import LowRankError
 from lowrank_core._torch import local_part
-from lowrank_core.comm.agreement import on_every_rank
-from lowrank_core.comm.collectives import reduce_scatter, world_size
+from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.comm.collectives import Group, reduce_scatter, size, world_size
 from lowrank_core.comm.groups import group_of_one, shared_group
 from lowrank_core.comm.topology import Topology, consecutive_nodes, from_node_size, resolve_node_size, spanning_warning
 from lowrank_core.layout.builder import build_layout
@@ -27,7 +27,7 @@ from lowrank_core.patches import Patches
 from lowrank_core.planning.selection import Describer, Parameter, clean_name, distinct_parameters
 from lowrank_core.spans import Span, ceil_div, even_share, pad_to
 
-from . import _torch
+from . import _torch, pipeline
 from .fsdp2_hybrid import EXPERTS_FIX, HYBRID_FIX, hybrid_layout
 
 
@@ -38,15 +38,17 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None) -> Layout:
+def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int | None, stages: Group) -> Layout:
     groups, describe = _torch.fsdp2_groups(model), Describer(model)
+    if stages is not None:
+        describe.add_other_stages(gather_json(describe.ends))
     names: dict[Any, list[str]] = {param: names for names, param in distinct_parameters(model)}
     with on_every_rank():
         for param, (name, *_) in names.items():
             _check(name, param, param in trained, model)
         infos = {param: describe(names[param], param.shape) for param in names if isinstance(param, DTensor)}
         _check_experts(groups, infos)
-        _check_stages(infos)
+        _check_stages(infos, size(stages))
     options: dict[str, Any] = {
         "own_parameters": {clean_name(names[param][0]): param for param in names if param not in infos}
     }
@@ -56,7 +58,7 @@ def fsdp2_layout(model: nn.Module, trained: Collection[Tensor], node_size: int |
     )
     if is_flat and resolve_node_size(node_size) < world_size():
         return _flat_layout(model, groups, infos, trained, node_size, **options)
-    return hybrid_layout(model, groups, infos, trained, node_size, **options)
+    return hybrid_layout(model, groups, infos, trained, node_size, stages, **options)
 
 
 def _flat_layout(
@@ -202,9 +204,9 @@ def _check_experts(groups: list[Any], infos: dict[Any, Parameter]) -> None:
             raise LowRankError(f"{info.name} has expert parallelism, but FSDP ignores it. {EXPERTS_FIX}")
 
 
-def _check_stages(infos: dict[Any, Parameter]) -> None:
-    if (ranks := max(param.device_mesh.size() for param in infos)) != world_size():
+def _check_stages(infos: dict[Any, Parameter], stages: int) -> None:
+    if (ranks := stages * max(param.device_mesh.size() for param in infos)) != world_size():
         raise LowRankError(
-            f"The model lies on {ranks} of the {world_size()} ranks. Pipeline parallelism is not supported. To shard "
-            f"inside each node: {HYBRID_FIX}"
+            f"The model lies on {ranks} of the {world_size()} ranks. To shard inside each node: {HYBRID_FIX} "
+            f"{pipeline.FIX}"
         )

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lowrank_core import LowRankError
 from lowrank_core._torch import local_part
-from lowrank_core.comm.agreement import gather_json, gather_json_in
-from lowrank_core.comm.collectives import Group, world_size
+from lowrank_core.comm.agreement import gather_json, gather_json_in, on_every_rank
+from lowrank_core.comm.collectives import Group, position, size, world_size
 from lowrank_core.comm.groups import group_of_one
 from lowrank_core.comm.topology import from_sharding, machines
 from lowrank_core.layout.builder import build_layout
@@ -25,6 +25,7 @@ from lowrank_core.planning.selection import Parameter
 from lowrank_core.spans import Span
 
 from . import _torch
+from .pipeline import topology_of_stage
 from .tiles import Tiling
 
 HYBRID_FIX = (
@@ -44,18 +45,19 @@ def hybrid_layout(
     infos: dict[Any, Parameter],
     trained: Collection[Tensor],
     node_size: int | None,
+    stages: Group,
     **options: Any,
 ) -> Layout:
     device, reduce_dtype = _torch.fsdp2_device_and_dtype(groups[0])
     widest = max(groups, key=lambda group: _torch.fsdp2_mesh(group).size())
     has_experts = any(_torch.fsdp2_mesh(group).size() < _torch.fsdp2_mesh(widest).size() for group in groups)
-    nodes = _common_nodes(groups, widest, infos)
-    if has_experts and len(nodes) == 1 and node_size is None and (count := len(machines())) > 1:
+    nodes, count = _common_nodes(groups, widest, infos, position(stages)), len(machines())
+    if has_experts and stages is None and len(nodes) == 1 and node_size is None and count > 1:
         raise LowRankError(
             f"The experts are spread over {count} machines, so tokens would cross between those in every layer. "
             f"{EXPERTS_FIX} If all these machines share a fast link, set 'node_size' to the number of ranks."
         )
-    topology = from_sharding(nodes, node_size, HYBRID_FIX)
+    topology = from_sharding(nodes, node_size, HYBRID_FIX) if stages is None else topology_of_stage(nodes, node_size)
     # A group's gradients come together, and the root's last, although it usually holds the head.
     group_of = {param: group for group in groups for param in _torch.fsdp2_parameters(group)}
     params = sorted(infos, key=lambda param: groups.index(group_of[param]) if param in group_of else 0)
@@ -118,23 +120,25 @@ def hybrid_layout(
         _torch.fsdp2_around_reduction(group, gradients.drop_spent, after, patches)
     for name, param in () if is_offloaded else trained_params.items():
         patches.keep(after_each_gradient(param, gradients.arrived, name))
-    kinds = " and ".join(["tensor"] * (tensor_parallel > 1) + ["expert"] * has_experts)
+    in_use = {"tensor": tensor_parallel > size(stages), "expert": has_experts, "pipeline": stages is not None}
+    kinds = " and ".join(filter(in_use.get, in_use))
     options |= {"name": f"hybrid FSDP2 with {kinds} parallelism" if kinds else "hybrid FSDP2"}
     options |= {"fetch_weights": fetch_weights, "weights_changed": weights_changed, "patches": patches}
     dtype = reduce_dtype or next(iter(trained_params.values()), params[0]).dtype
     return build_layout(model, shards, gradients, topology, device, dtype, tensor_parallel=tensor_parallel, **options)
 
 
-def _common_nodes(groups: list[Any], widest: Any, infos: dict[Any, Parameter]) -> list[list[int]]:
+def _common_nodes(groups: list[Any], widest: Any, infos: dict[Any, Parameter], stage: int) -> list[list[int]]:
     """Collective. A node is the ranks that hold one replica between them, and all of FSDP's groups must agree on it."""
-    everyones = gather_json([_replica_of(group) for group in groups])
+    everyones = gather_json([stage, *map(_replica_of, groups)])
+    of_stage = {rank: replicas for rank, (its_stage, *replicas) in enumerate(everyones) if its_stage == stage}
     by_group = [
-        [[rank for rank, its in enumerate(replicas) if its == replica] for replica in sorted(set(replicas))]
-        for replicas in zip(*everyones)
+        [[rank for rank, its in zip(of_stage, replicas) if its == replica] for replica in sorted(set(replicas))]
+        for replicas in zip(*of_stage.values())
     ]
     nodes = by_group[groups.index(widest)]
-    for group, its_nodes in zip(groups, by_group):
-        if its_nodes != nodes:
+    with on_every_rank():
+        for group, its_nodes in ((group, its) for group, its in zip(groups, by_group) if its != nodes):
             name = infos[_torch.fsdp2_parameters(group)[0]].name
             raise LowRankError(
                 f"One copy of {name} lies on the ranks {its_nodes[0]}, and one of the rest of the model on "

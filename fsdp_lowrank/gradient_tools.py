@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from lowrank_core import watch
 from lowrank_core._torch import local_part, scale_each
+from lowrank_core.comm.collectives import all_gather
 from lowrank_core.method.clipping import clip_factor
 from lowrank_core.patches import LIBRARY_PATCHES
 from lowrank_core.stats import innermost
@@ -46,17 +47,23 @@ def _clip_by_norm(
         return stock(params, max_norm, norm_type, error_if_nonfinite, foreach)
     ours = set().union(*(optimizer.trained for optimizer in optimizers))
     others = [param.grad for param in params if param not in ours and param.grad is not None]
-    if len(optimizers) == 1 and not others:
+    if len(optimizers) == 1 and not others and optimizers[0].stages is None:
         norm = optimizers[0].clip_grad_norm_(max_norm)
     else:
-        norms = [optimizer.clip_grad_norm_(math.inf) for optimizer in optimizers]
-        norms += [_whole(get_total_norm([gradient])).to(norms[0]) for gradient in others]
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-        gradients = [local_part(param.grad) for param in params if param.grad is not None]
-        scale_each(gradients, clip_factor(float(norm), float(max_norm)))
+        norm = _clip_together(params, optimizers, others, max_norm)
     if error_if_nonfinite:
         get_total_norm(norm, error_if_nonfinite=True)  # For torch's own error.
     return _as_stock_norm(norm, next(param for param in params if param in ours))
+
+
+def _clip_together(params: list[Tensor], optimizers: list[Any], others: list[Tensor], max_norm: float) -> Tensor:
+    """Clip by one norm: of several optimizers, of the `others`' gradients, and of a pipeline's other stages."""
+    norms = [optimizer.clip_grad_norm_(math.inf) for optimizer in optimizers]
+    norms += [_whole(get_total_norm([gradient])).to(norms[0]) for gradient in others]
+    norm = torch.linalg.vector_norm(all_gather(torch.stack(norms).norm(), optimizers[0].stages))
+    gradients = [local_part(param.grad) for param in params if param.grad is not None]
+    scale_each(gradients, clip_factor(float(norm), float(max_norm)))
+    return norm
 
 
 def _clip_with_norm(
@@ -83,9 +90,9 @@ def _clip_in_torchtitan(
     pp_mesh: Any = None,
     ep_enabled: bool = False,
 ) -> Tensor:
-    """With expert parallelism it clips the experts and the rest in two calls, neither of which has the whole model."""
+    """With expert or pipeline parallelism, it would give torch's function only a part of the model at a time."""
     params = _as_list(parameters)
-    if ep_enabled and pp_mesh is None and float(norm_type) == 2 and _optimizers_within(params):
+    if (ep_enabled or pp_mesh is not None) and float(norm_type) == 2 and _optimizers_within(params):
         return _whole(clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite, foreach))
     return stock(params, max_norm, norm_type, error_if_nonfinite, foreach, pp_mesh, ep_enabled)
 

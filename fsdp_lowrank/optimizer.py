@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from lowrank_core import LowRankError
 from lowrank_core._torch import scale_each
 from lowrank_core.comm.agreement import on_every_rank, require_agreement
+from lowrank_core.comm.collectives import Group
 from lowrank_core.comm.topology import from_node_size
 from lowrank_core.devices import has_streams, make_current, upload
 from lowrank_core.engine.engine import is_finite
@@ -20,7 +21,7 @@ from lowrank_core.layout.unsharded import unsharded_layout
 from lowrank_core.optimizer import LowRankOptimizer
 from lowrank_core.watch import parameters_of
 
-from . import _torch, ddp, distributed_checkpoint, gradient_tools
+from . import _torch, ddp, distributed_checkpoint, gradient_tools, pipeline
 from .fsdp1 import FlatModel
 from .fsdp2 import fsdp2_layout, reshard
 
@@ -45,6 +46,8 @@ def wrap(
 class WrappedOptimizer(LowRankOptimizer):
     flat_model: FlatModel | None = None
     silence: ddp.Silence | None = None
+    stages: Group = None
+    """If the model is a stage of a pipeline, a rank of each stage."""
     _overflowed = _is_unscaled = False
     _unscaled_for: Sequence[torch.optim.Optimizer] = ()
     _unscaled_at = -1
@@ -95,9 +98,11 @@ class WrappedOptimizer(LowRankOptimizer):
         model, node_size = self._model, self.settings.node_size
         self._kind = kind = _kind(model)
         require_agreement({"the way that the model is sharded": kind})
+        if self.stages is not None and (kind != "fsdp2" or self.settings.store):
+            raise LowRankError(f"{pipeline.FIX} It cannot work at a site.")
         if kind == "fsdp2":
             reshard(model)
-            layout = fsdp2_layout(model, trained, node_size)
+            layout = fsdp2_layout(model, trained, node_size, self.stages)
         elif kind == "fsdp1":
             self.flat_model = FlatModel(model, trained, node_size, self.flat_model)
             layout = self.flat_model.layout

@@ -13,11 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowrank_core import LowRankError, site_trainers, watch
 from lowrank_core.comm.agreement import gather_json, on_every_rank
+from lowrank_core.comm.collectives import Group, size
 from lowrank_core.groups import GROUP_SETTINGS
 from lowrank_core.patches import LIBRARY_PATCHES, Patches
 from lowrank_core.settings import read_settings
 
-from . import _huggingface, _torch, distributed_checkpoint
+from . import _huggingface, _torch, _torchtitan, distributed_checkpoint, pipeline
 from .fsdp2 import reshard
 from .joint import Joint
 from .optimizer import WrappedOptimizer, is_deepspeed_engine, use_device_of
@@ -35,7 +36,8 @@ def enable(**settings: Any) -> ExitStack:
     """
     if twice := [key for key in GROUP_SETTINGS if key in settings]:
         raise LowRankError(f"{twice[0]!r} is taken from the script's optimizer. Set it there, and not here.")
-    takeover, patches = _Takeover(settings), Patches()
+    patches = Patches()
+    takeover = _Takeover(settings, patches)
     patches.callback(LIBRARY_PATCHES.hold(takeover))
     distributed_checkpoint.redirect()
     watch.redirect()
@@ -64,8 +66,8 @@ def enable(**settings: Any) -> ExitStack:
 
 
 class _Takeover:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        checked = read_settings(settings)
+    def __init__(self, settings: dict[str, Any], patches: Patches) -> None:
+        checked, self._patches = read_settings(settings), patches
         self._settings, self._leaves_alone = settings, checked.local_steps is not None and checked.rule == "adam"
         self._waiting = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Waiting | Hooks]"]()
         """In the order in which they were made, which is the same on every rank. Each holds what waits with it."""
@@ -89,6 +91,8 @@ class _Takeover:
             return
         if self._settings.get("store"):
             site_trainers.redirect()
+        pipeline.before_schedules(lambda stage, group: self.offer(stage, list(self._waiting), group), self._patches)
+        _torchtitan.mend_export_of_experts()
         if optimizer not in self._waiting:
             self._waiting[optimizer] = weakref.ref(Hooks(optimizer) if self._leaves_alone else Waiting(optimizer))
         self._waiter(optimizer).note_parameters(optimizer)
@@ -100,8 +104,11 @@ class _Takeover:
         self._waiting.clear()
         self._hook = self._hook and self._hook.remove()
 
-    def offer(self, model: nn.Module, ready: list[Any]) -> None:
-        """If one of the `ready` optimizers is for `model`, lowrank takes up all that are for it."""
+    def offer(self, model: nn.Module, ready: list[Any], stages: Group = None) -> None:
+        """If one of the `ready` optimizers is for `model`, lowrank takes up all that are for it.
+
+        If the model is a stage of a pipeline, `stages` has a rank of each.
+        """
         if not any(each in self._waiting for each in ready):
             return
         reshard(model)
@@ -116,7 +123,7 @@ class _Takeover:
         with on_every_rank():
             _refuse_shared_parameters(optimizers)
             ours = Companion(optimizers, **self._settings) if self._leaves_alone else self._replace(waiters)
-        ours.stands_in = True
+        ours.stands_in, ours.stages = True, stages if size(stages) > 1 else None
         ours.attach(model)
         for optimizer, waiter in waiters.items():
             if isinstance(waiter, Hooks) and isinstance(ours, Companion):

@@ -27,8 +27,8 @@ def refuse_dense_step(optimizer: Optimizer) -> NoReturn:
     raise LowRankError(
         f"lowrank is switched on, but {type(optimizer).__name__} is about to take a dense step. It replaces only a "
         "torch.optim.AdamW or Muon (with 'local_steps', any optimizer will do) that is made after fsdp_lowrank.enable, "
-        'for the parameters of one module that the script calls (in Trainer, optim="adamw_torch"). Pipeline '
-        "parallelism is not supported. With DeepSpeed, name LowRankAdam in the config."
+        'for the parameters of one module that the script calls (in Trainer, optim="adamw_torch"). With '
+        "DeepSpeed, name LowRankAdam in the config."
     )
 
 

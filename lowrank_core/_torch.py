@@ -28,6 +28,20 @@ def new_gloo_backend(store: dist.Store, rank: int, ranks: int, interface: Any, t
     return gloo(store, rank, ranks, options)
 
 
+def around_new_groups(options_for: Callable[[Sequence[int], Any], Any], around: Callable[..., Any]) -> None:
+    """`options_for` is told each new NCCL group's ranks and options. It returns other options, or None to keep them.
+
+    Such a group is not bound to a device, since torch would split later groups off it, and give them its options.
+    """
+
+    @around(dist.distributed_c10d, "_new_process_group_helper")
+    def new_group(stock: Any, size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any) -> Any:
+        has_nccl = "nccl" in dist.BackendConfig(backend).get_device_backend_map().values()
+        if has_nccl and (options := options_for(ranks or range(size), kwargs.get("backend_options"))) is not None:
+            kwargs |= {"backend_options": options, "device_id": None}
+        return stock(size, rank, ranks, backend, *args, **kwargs)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -4,12 +4,15 @@ Each such name is looked up on a live object, and must give what we rely on. The
 """
 
 import ast
+import importlib
 import inspect
 import re
+import sys
 import types
 from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,6 +49,13 @@ NAMES = {
         "torch": {
             **dict.fromkeys(["_foreach_copy_", "_foreach_mul_", "_C._current_graph_task_id"], callable),
             "autograd.Variable._execution_engine.queue_callback": callable,
+            "distributed.distributed_c10d._new_process_group_helper": callable,  # DeepSpeed hides its signature.
+            "distributed.distributed_c10d": lambda module: re.search(
+                r"def _new_process_group_helper\(\W+group_size\W+group_rank\W+global_ranks_in_group\W+backend,"
+                r"[^)]+backend_options=[^)]+device_id=",
+                inspect.getsource(module),
+            ),
+            "distributed.BackendConfig.get_device_backend_map": takes("self"),
         },
         "fsdp2 parameter": {"sharded_param._local_tensor": TENSOR, "sharded_param._version": INT},
         "fused optimizer": {
@@ -83,6 +93,11 @@ NAMES = {
             "_join_config.enable": BOOL,
             "_join_config.construct_disabled_join_config": takes(),
             "_static_graph_delay_allreduce_enqueued": BOOL,
+        },
+        "pipelining": {
+            "PipelineScheduleSingle.__init__": mentions("self._stage = stage"),
+            "PipelineScheduleMulti.__init__": mentions("self._stages = stages"),
+            "_PipelineStageBase.__init__": mentions("self.submod = ", "self.group = "),
         },
         "fused optimizer": {"_step_supports_amp_scaling": BOOL, "_optimizer_step_post_hooks": instance(dict)},
         "state_dict_loader": {"_load_state_dict": takes("state_dict", "storage_reader")},
@@ -161,6 +176,11 @@ NAMES = {
             "accelerator.state.__class__.__init__": mentions("self.fsdp_plugin"),
         },
     },
+    "fsdp_lowrank/_torchtitan.py": {
+        "torchtitan": {
+            "MoEStateDictAdapter._caculate_indices_from_placements": mentions("dtensor_placements", "placement.dim"),
+        },
+    },
     "ds_lowrank/_huggingface.py": {
         "accelerate.accelerator": {"map_pytorch_optim_to_deepspeed": takes("optimizer")},
     },
@@ -237,6 +257,7 @@ NAMES = {
 
 def torch_objects():
     from torch.distributed.checkpoint import state_dict_loader
+    from torch.distributed.pipelining import schedules
 
     fsdp2, fsdp1 = probe("fsdp2", 2, dtype="bf16"), probe("fsdp1", 2)
     train(fsdp2, [0])
@@ -256,6 +277,7 @@ def torch_objects():
         "fsdp1 parameter": flat._params[0],
         "fused optimizer": torch.optim.AdamW(nn.Linear(1, 1).parameters(), fused=True),
         "state_dict_loader": state_dict_loader,
+        "pipelining": schedules,
         "fsdp2 chunk": state._fsdp_param_group.fsdp_params[0].sharded_param.__create_chunk_list__()[0],
         "DDP": nn.parallel.DistributedDataParallel,
         "a DDP": nn.parallel.DistributedDataParallel(nn.Linear(1, 1), static_graph=True),
@@ -323,6 +345,8 @@ def deepspeed_objects():
 
 def changed_names(folder):
     objects, changed = torch_objects() | huggingface_objects(folder) | deepspeed_objects(), []
+    sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()  # Those need Triton.
+    objects["torchtitan"] = importlib.import_module("torchtitan.models.utils")
     for owners in NAMES.values():
         for owner, paths in owners.items():
             for path, is_as_expected in paths.items():
@@ -380,7 +404,7 @@ def test_no_name_goes_unwatched(module):
     harmless |= {"__version__", "WORLD", "partial", "save", "half", "optim", "amp", "current_stream"}
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
     harmless |= {"fsdp_plugin", "data_sampler", "random_ltd_scheduler"}  # Functions above are held to mention them.
-    harmless |= {"initialize_sequence_parallel"}
+    harmless |= {"initialize_sequence_parallel", "_stage", "_stages", "submod", "group", "modules"}
     harmless |= {"serialization", "safe_globals", "rank", "empty_like", "set_device", "mesh_dim_names", "device_rank"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 

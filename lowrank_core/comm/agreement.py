@@ -18,7 +18,9 @@ from .collectives import Group, world, world_size
 from .peers import Peers
 from .rendezvous import connect
 
-_SAME_MODEL = "Every rank needs the same model and the same settings; pipeline parallelism is not supported."
+_SAME_MODEL = (
+    "Every rank needs the same model and the same settings, unless they are stages of a pipeline (docs/fsdp.md)."
+)
 
 
 def all_ranks() -> Peers:

@@ -57,10 +57,15 @@ class Topology:
         self.neighbours.timeout = GRACE * (seconds or self.neighbours.default_timeout)
 
 
-def machines() -> list[int]:
-    """The number of ranks on each machine, in rank order, as the launcher started them."""
+def hosts() -> list[str]:
+    """A name for each rank's machine, as the launcher started them."""
     launcher_node = os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK") or os.environ.get("SLURM_NODEID")
-    return [len(list(ranks)) for _, ranks in groupby(gather_json(launcher_node or socket.gethostname()))]
+    return gather_json(launcher_node or socket.gethostname())
+
+
+def machines() -> list[int]:
+    """The number of ranks on each machine, in rank order."""
+    return [len(list(ranks)) for _, ranks in groupby(hosts())]
 
 
 def from_nodes(nodes: list[list[int]]) -> Topology:
@@ -120,10 +125,14 @@ def from_sharding(nodes: list[list[int]], node_size: int | None, fix: str) -> To
         raise LowRankError(
             f"node_size is {node_size}, but the model is sharded over {len(nodes[0])} ranks. Leave node_size out. {fix}"
         )
-    hosts = [host for host, count in enumerate(machines()) for _ in range(count)]
-    if any(hosts[ranks[0]] != hosts[ranks[-1]] for ranks in nodes) and world_rank() == 0:
+    of_rank = hosts()
+    of_nodes = [{of_rank[rank] for rank in ranks} for ranks in nodes]
+    are_islands = (len(nodes) > 1 or node_size is not None) and sum(map(len, of_nodes)) == len(set(of_rank))
+    if max(map(len, of_nodes)) > 1 and not are_islands and world_rank() == 0:
         warnings.warn(
-            f"A shard group spans several machines, so dense traffic crosses between them. {fix}", stacklevel=1
+            f"A shard group spans several machines, so dense traffic crosses between them. {fix} A node may be several "
+            "whole machines that share a fast link.",
+            stacklevel=1,
         )
     return from_nodes(nodes)
 

@@ -105,7 +105,7 @@ class Layout:
     passes: int = 1
     """The backward passes that the first step is expected to have."""
     tensor_parallel: int = 1
-    """Ranks that train on the same tokens."""
+    """Ranks that train on the same tokens, those of other stages too."""
     name: str = "a plain module"
     """How messages to the user call this layout."""
     is_current: Callable[[], bool] = lambda: True

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import math
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
@@ -13,9 +15,9 @@ import torch
 
 from lowrank_core.choices import CHOICES
 from lowrank_core.comm.agreement import all_ranks, gather_json
-from lowrank_core.comm.collectives import all_to_all, over_gloo, world_size
+from lowrank_core.comm.collectives import all_to_all, over_gloo, world_rank, world_size
 from lowrank_core.comm.topology import Topology, from_node_size, machines
-from lowrank_tools import units
+from lowrank_tools import islands, units
 from lowrank_tools.training import audit
 from lowrank_tools.training.backends import BACKENDS, Setup, has_deepspeed
 from lowrank_tools.training.launch import process_group, rank_device, say
@@ -61,12 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with process_group(args.timeout), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Advice on layouts is of no use for the probe.
-        topology, device = from_node_size(args.node_size), rank_device()
+        counts = machines()
+        topology = from_node_size(args.node_size or (math.gcd(*counts) if len(counts) > 1 else None))
+        device = rank_device()
         names = set(gather_json(torch.cuda.get_device_name() if device.type == "cuda" else "CPU"))
-        say(
-            f"{world_size()} ranks on {len(machines())} machines, {' and '.join(sorted(names))}, torch "
-            f"{torch.__version__}"
-        )
+        say(f"{world_size()} ranks on {len(counts)} machines, {' and '.join(sorted(names))}, torch {torch.__version__}")
         findings, links = {}, {}
         for backend in args.backend:
             if backend.startswith("zero") and not all(gather_json(has_deepspeed())):
@@ -84,11 +85,12 @@ def run(args: argparse.Namespace) -> int:
                     round_trip *= 2  # NCCL sends without asking first, so its hop is half of one.
                 links[name] = {"round_trip_seconds": round_trip, "bytes_a_second": rate * lanes}
                 say(f"{name}: {units.rate(rate * lanes)}, round trip {units.duration(round_trip)}")
+        between = _between_machines(counts) if len(counts) > 2 else {}
         if args.json:
             figures = {
                 key: {name: getattr(each, key) for name, each in findings.items()} for key in Finding.__annotations__
             }
-            say(json.dumps(figures | {"links": links}))
+            say(json.dumps(figures | {"links": links} | between))
     return int(not findings or not all(finding.is_sound for finding in findings.values()))
 
 
@@ -99,6 +101,26 @@ def _examine(backend: str, rule: str | None, node_size: int) -> Finding:
         exact = audit.audit_against_reference(Setup(backend, settings, accumulation=2))
         shipped = audit.audit_error_feedback(Setup(backend, settings | {"offload": True}, dtype="bf16", accumulation=2))
     return Finding(exact.error, shipped.error, exact.replicas_agree and shipped.replicas_agree)
+
+
+def _between_machines(counts: list[int]) -> dict[str, object]:
+    """Measure from each machine to the next, one pair at a time, and say which share a fast link."""
+    links = []
+    for index, first in enumerate(accumulate(counts[:-2], initial=0)):
+        lanes = min(counts[index : index + 2])
+        pairs = [(first + lane, first + counts[index] + lane) for lane in range(lanes)]
+        partners = [pair[1 - pair.index(world_rank())] for pair in pairs if world_rank() in pair]
+        round_trip, rate = _measure(partial(_send_to, partners), 2)
+        links.append(islands.Link(round_trip, rate * lanes))
+        say(f"machine {index} to {index + 1}: {units.rate(rate * lanes)}, round trip {units.duration(round_trip)}")
+    found = islands.find_islands(counts, links)
+    say(islands.advice(counts, found))
+    return {"between_machines": [link._asdict() for link in links], "islands": found}
+
+
+def _send_to(partners: list[int], size: int) -> None:
+    outgoing, incoming = ({each: torch.zeros(size, dtype=torch.uint8) for each in partners} for _ in range(2))
+    all_ranks().swap(outgoing, incoming, "the measurement of the links between machines")
 
 
 def _send_in_node(topology: Topology, device: torch.device, size: int) -> None:

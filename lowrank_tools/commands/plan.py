@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", "a preset of lowrank train, a name on the Hugging Face hub, a config file or a model's folder")
     add("--nodes", f"machines (default: {NODES})", type=at_least(1, MOST_NODES))
     add("--devices-per-node", "one number, or one for each machine, such as 8,8,4,4", type=_sizes, default="8")
-    add("--link", "a node's rate to the others, such as 10Gbps or 1.25GB/s", required=True)
+    add("--islands", "groups of machines with a fast link inside; each is a node", type=at_least(1, MOST_NODES))
+    add("--expert-parallel", "devices that share a layer's experts out", type=at_least(1), default=1)
+    add("--link", "a node's rate to the others, or a whole island's, such as 10Gbps or 1.25GB/s", required=True)
     add("--upload", "what a node can send, if that is less than --link")
     add("--round-trip", "between two nodes, or of a request to a store", default="1ms")
     add("--busy", "the share of the time for which devices are not to wait", type=share, default=BUSY)
@@ -58,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device-memory", "of one device", default="80GB")
     add("--device-memory-speed", "sustained", default="2TB/s")
     add("--node-link", "what a device can receive from the others of its node", default="300GB/s")
+    add("--island-link", "what a machine can receive from the others of its island", default="200GB/s")
     add("--host-memory", "of one machine", default="2TB")
     add("--host-link", "between a device and host memory, each way", default="25GB/s")
     add("--kernel-launch", "the host's time for one kernel", default="0.01ms")
@@ -82,8 +85,10 @@ def run(args: argparse.Namespace) -> None:
         return
     devices = " + ".join(map(str, args.devices_per_node))
     devices = devices if args.devices_per_node[1:] else f"{args.nodes or NODES} × {devices}"
+    devices += f" devices in {hardware.nodes} islands" if hardware.machine_size else " devices"
+    active = f" ({result['active_parameters']:,} active)" * (result["active_parameters"] < result["parameters"])
     lines = [
-        f"{args.model}: {result['parameters']:,} parameters in {result['dtype']}, on {devices} devices, linked at "
+        f"{args.model}: {result['parameters']:,} parameters{active} in {result['dtype']}, on {devices}, linked at "
         f"{units.rate(hardware.link)} with a round trip of {args.round_trip}",
         f"Assumed for a device: {result['tokens_per_device']:,} tokens a step in sequences of "
         f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s ({args.device_fp64_tflops:g} in fp64), "
@@ -101,6 +106,8 @@ def read_hardware(args: argparse.Namespace, node_size: int | None = None, are_si
     sizes = args.devices_per_node if args.devices_per_node[1:] else args.devices_per_node * (args.nodes or NODES)
     if args.nodes not in (None, len(sizes)):
         raise LowRankError(f"--nodes is {args.nodes}, and --devices-per-node lists {len(sizes)}. Leave out --nodes.")
+    machines_an_island, machine_size = _machines_an_island(sizes, args.islands, node_size), sizes[0]
+    sizes = [machines_an_island * size for size in sizes[::machines_an_island]]
     node_size = min(sizes) if are_sites else node_size or math.gcd(*sizes)
     if not are_sites and any(size % node_size for size in sizes):
         raise LowRankError(f"'node_size' is {node_size}, which does not divide every machine's devices. Leave it out.")
@@ -117,11 +124,26 @@ def read_hardware(args: argparse.Namespace, node_size: int | None = None, are_si
         memory=units.read_size(args.device_memory),
         node_link=units.read_rate(args.node_link),
         kernel_seconds=units.read_duration(args.kernel_launch),
-        host_memory=units.read_size(args.host_memory),
+        host_memory=units.read_size(args.host_memory) * machines_an_island,
         host_link=units.read_rate(args.host_link),
         sizes=tuple(sizes),
         are_sites=are_sites,
+        island_link=units.read_rate(args.island_link),
+        machine_size=machine_size if machines_an_island > 1 else None,
     )
+
+
+def _machines_an_island(sizes: list[int], islands: int | None, node_size: int | None) -> int:
+    """A `node_size` above a machine's says the same as --islands."""
+    if islands is None and (node_size or 1) <= max(sizes):
+        return 1
+    devices = sum(sizes) / islands if islands else node_size or 1
+    if len(set(sizes)) > 1 or devices % sizes[0] or sum(sizes) % devices or node_size not in (None, devices):
+        raise LowRankError(
+            f"{len(sizes)} machines with {sum(sizes)} devices do not make islands of {node_size or devices:g} devices. "
+            "Give machines of one size, and either --islands or 'node_size', so that each island has whole machines."
+        )
+    return int(devices) // sizes[0]
 
 
 def predict(args: argparse.Namespace) -> dict[str, Any]:
@@ -138,13 +160,15 @@ def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
     )
     work, may_batch = _workload(args, theirs, hardware, dtype)
     choice = choose(work, given, args.busy, not theirs.has_own_recipe, may_batch)
-    if hardware.nodes_a_machine > 1:
+    if hardware.node_size > 1 and hardware.nodes > 1 and not are_sites:  # The launcher cannot tell of islands.
         choice.settings["node_size"] = hardware.node_size
+    if hardware.nodes_a_machine > 1:
         theirs.notes.append("A larger machine counts as several nodes. --set store=URL plans sites instead.")
     if are_sites:
         choice.settings.update(site=given["site"], founder="site-1")
     config = theirs.rewritten(choice, dtype)
     result = {"format_version": FORMAT_VERSION, "model": args.model, "parameters": work.shape.numel, "dtype": dtype}
+    result |= {"active_parameters": work.shape.active, "expert_parallel": work.expert_parallel}
     result |= {"tokens_per_device": work.tokens, "sequence_length": work.shape.sequence_length}
     if are_sites:
         egress = S3_PRICES.egress if args.traffic_price is None else args.traffic_price
@@ -161,7 +185,13 @@ def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware,
     micro_batch = args.micro_batch_size or micro_batch
     tokens = args.tokens_per_device or (sequences or 0) * shape.sequence_length or max(TOKENS, shape.sequence_length)
     accumulation = ceil_div(tokens, shape.sequence_length * (micro_batch or 1))
-    return Workload(shape, tokens, DTYPES[dtype].itemsize, hardware, accumulation), micro_batch is None
+    degree, ranks = args.expert_parallel, math.gcd(hardware.node_size, *hardware.machines)
+    if shape.experts % degree or ranks % degree:
+        raise LowRankError(
+            f"--expert-parallel is {degree}. It has to divide a layer's {shape.experts} experts, and a node's {ranks} "
+            "devices, since experts stay inside a node."
+        )
+    return Workload(shape, tokens, DTYPES[dtype].itemsize, hardware, accumulation, degree), micro_batch is None
 
 
 def _comparison(choice: Choice, given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
@@ -219,6 +249,11 @@ def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> li
         configs = {path.with_stem(f"{path.stem}-{site}"): _for_site(configs[path], site) for site in sites}
     if not result["lowrank"]["fits"]:
         raise LowRankError(f"No config is written. {result['verdict']}")
+    if result["expert_parallel"] > 1 and result["lowrank"]["stage"] == 3:
+        raise LowRankError(
+            "No config is written: this plan shards the weights, and DeepSpeed cannot do that with deepspeed.moe. Use "
+            "FSDP2, or plan without --expert-parallel."
+        )
     if taken := [each for each in configs if each.exists()]:
         raise LowRankError(f"{taken[0]} exists already. Name a new file, or remove that one.")
     for each, content in configs.items():

@@ -101,13 +101,17 @@ class Hardware:
     kernel_seconds: float
     """That a launch takes of the host."""
     host_memory: float = math.inf
-    """Of a machine."""
+    """Of a machine, or of an island."""
     host_link: float = math.inf
     """Bytes a second between a device and host memory, each way."""
     sizes: tuple[int, ...] = ()
-    """The devices of each machine, if that is not one node."""
+    """The devices of each machine, if that is not one node. An island counts as one machine."""
     are_sites: bool = False
     """Whether machines are sites, and the round trip is the store's. `node_size` is then the smallest one's."""
+    island_link: float = math.inf
+    """Bytes a second that a machine can receive from the others of its island."""
+    machine_size: int | None = None
+    """The devices of a real machine, if there are islands."""
 
     @property
     def machines(self) -> tuple[int, ...]:
@@ -133,6 +137,16 @@ class Hardware:
         """Until all nodes have a mean."""
         return self.round_trip * (REQUESTS_IN_A_ROW if self.are_sites else hops(self.nodes) / 2)
 
+    def ring_speed(self, devices: int) -> float:
+        """Of a gather or a reduction among so many neighbours. Their data enters each machine once."""
+        return self.node_link if devices <= (self.machine_size or devices) else min(self.node_link, self.island_link)
+
+    def all_to_all_speed(self, devices: int) -> float:
+        """A machine's devices share its link, for what comes from other machines."""
+        near = min(devices, self.machine_size or devices)
+        from_afar = (devices - near) / max(1, devices - 1)
+        return min(self.node_link, self.island_link / near / from_afar) if from_afar else self.node_link
+
     def holds(self, estimate: "Estimate") -> bool:
         return estimate.memory <= self.memory and estimate.host_memory <= self.host_memory
 
@@ -141,7 +155,7 @@ class Hardware:
         launches = (cost.kernels + cost.node_collectives) * self.kernel_seconds
         matmuls = cost.matmul_operations / (self.tensor_flops if tensor_cores else self.plain_flops)
         matmuls += cost.bf16_operations / self.flops
-        transfers = cost.memory_bytes / self.memory_speed + cost.node_bytes / self.node_link
+        transfers = cost.memory_bytes / self.memory_speed + cost.node_bytes / self.all_to_all_speed(self.node_size)
         return launches + matmuls + cost.fp64_operations / self.fp64_flops + transfers
 
     @property
@@ -194,6 +208,7 @@ class Workload:
     element_size: int
     hardware: Hardware
     accumulation: int = 1
+    expert_parallel: int = 1
 
     @property
     def micro_batch(self) -> int:
@@ -306,17 +321,35 @@ class Workload:
     def _working_memory(self) -> float:
         """A micro-batch's activations, and a block's weights and gradients, twice."""
         shape = self.shape
-        largest_block = max(shape.in_blocks / shape.layers, shape.width * shape.vocabulary)
+        largest_block = max((shape.in_blocks - self._on_other_ranks) / shape.layers, shape.width * shape.vocabulary)
         return self.micro_batch * self.activations_a_sequence + 4 * self.element_size * largest_block
 
     def _weights_and_gradients(self, shards: int, whole_weights: bool) -> float:
-        return self.shape.numel * self.element_size * (1 / (1 if whole_weights else shards) + 1 / shards)
+        numel = self.shape.numel
+        return self.element_size * (
+            (numel - self._on_other_ranks if whole_weights else numel / shards) + numel / shards
+        )
+
+    @property
+    def _on_other_ranks(self) -> float:
+        """Return the parameters of the experts that a device never has whole."""
+        return self.shape.in_experts * (1 - 1 / self.expert_parallel)
+
+    @property
+    def _routing_seconds(self) -> float:
+        """In each layer a token goes to its experts and back, in the forward pass and in the backward pass."""
+        shape, degree = self.shape, self.expert_parallel
+        moved = 4 * self.tokens * shape.experts_a_token * shape.layers * shape.width * self.element_size
+        return moved * (1 - 1 / degree) / self.hardware.all_to_all_speed(degree)
 
     def _node_seconds(self, devices: int, sharded_weights: bool) -> float:
         """Each micro-batch reduces the gradients, and gathers sharded weights twice. Whole ones are gathered a step."""
-        once = self.shape.numel * self.element_size * (1 - 1 / devices) / self.hardware.node_link
+        shape, degree = self.shape, self.expert_parallel
+        of_experts = shape.in_experts / degree * (1 - min(1, degree / devices))
+        numbers = (shape.numel - shape.in_experts) * (1 - 1 / devices) + of_experts
+        once = numbers * self.element_size / self.hardware.ring_speed(devices)
         in_passes = once * self.accumulation * (3 if sharded_weights else 1)
-        return max(0, in_passes - self.pass_seconds) + (0 if sharded_weights else once)
+        return max(0, in_passes - self.pass_seconds) + (0 if sharded_weights else once) + self._routing_seconds
 
     def _hidden(self, plan: Plan, transfer: float) -> float:
         """The seconds of the transfer that pass before the last backward pass is over. Chunks queue for the link."""

@@ -10,6 +10,8 @@ from lowrank_core.planning.selection import Describer, Parameter, distinct_param
 from lowrank_tools.training.model_source import checked_config
 from lowrank_tools.training.models import PRESETS
 
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -23,10 +25,20 @@ class ModelShape:
     """Parameters inside the repeated blocks."""
     multiplied: float
     """Weights that each token is multiplied by: not the input embedding, nor the experts that it skips."""
+    experts: int = 1
+    """Of a layer."""
+    experts_a_token: int = 1
+    in_experts: int = 0
+    """Parameters of the experts among which tokens are routed."""
 
     @property
     def numel(self) -> int:
         return sum(parameter.numel for parameter in self.parameters)
+
+    @property
+    def active(self) -> int:
+        """Return the parameters less those of the experts that a token skips."""
+        return self.numel - self.in_experts + self.in_experts * self.experts_a_token // self.experts
 
 
 @functools.cache
@@ -45,12 +57,13 @@ def describe_model(source: str) -> ModelShape:
         raise LowRankError(f"No language model can be built from {source}: {error}") from None
     describe = Describer(model)
     parameters = tuple(describe(names, param.shape) for names, param in distinct_parameters(model))
-    in_blocks = [p for p in parameters if any(part.isdigit() for part in p.name.split("."))]
-    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None) or 1
-    used = (getattr(text, "num_experts_per_tok", None) or 1) / experts
-    multiplied = sum(p.numel * (used if ".experts." in p.name else 1) for p in in_blocks) + width * vocabulary
+    in_blocks = sum(p.numel for p in parameters if any(part.isdigit() for part in p.name.split(".")))
+    experts = next(filter(None, (getattr(text, key, None) for key in _EXPERT_COUNTS)), 1)
+    used = getattr(text, "num_experts_per_tok", None) or 1
+    in_experts = sum(p.numel for p in parameters if ".experts." in p.name)
+    multiplied = in_blocks - in_experts * (1 - used / experts) + width * vocabulary
     preset = PRESETS.get(source.lower())
     length = preset.sequence_length if preset else min(2048, getattr(text, "max_position_embeddings", 2048))
     return ModelShape(
-        source, parameters, width, layers, vocabulary, length, sum(p.numel for p in in_blocks), multiplied
+        source, parameters, width, layers, vocabulary, length, in_blocks, multiplied, experts, used, in_experts
     )

@@ -20,7 +20,8 @@ def verdict(ours: Estimate, dense: Estimate, hardware: Hardware, busy: float) ->
     if not hardware.holds(ours):
         return (
             "Compression will not help: the model does not fit on one node, and sharding it across nodes puts its "
-            f"weights on the slow link. Use nodes with more {'host ' * (ours.memory <= hardware.memory)}memory."
+            f"weights on the slow link. Use nodes with more {'host ' * (ours.memory <= hardware.memory)}memory, or "
+            "--islands if machines share a fast link."
         )
     if not hardware.holds(dense):
         saying = "Dense training would not fit, and lowrank does."
@@ -74,11 +75,14 @@ def advice(result: dict[str, Any], hardware: Hardware) -> list[str]:
     settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in ours["settings"].items()) or "the defaults"
     mesh = f"FSDP2 on a ({hardware.nodes}, {hardware.node_size}) mesh" if hardware.node_size > 1 else "DDP"
     mesh = "FSDP2 over each site" if hardware.are_sites else mesh
+    layout, degree = f"ZeRO stage {ours['stage']}, or {mesh}", result["expert_parallel"]
+    if degree > 1:
+        layout = f"{mesh} with an expert-parallel degree of {degree}"
+        layout += f", or ZeRO stage 2 with deepspeed.moe's ep_size={degree}" * (ours["stage"] == 2)
     local = f", {loss['local_steps']} local steps on {loss['nodes']} nodes" if loss["local_steps"] else ""
     lines = [
         f"Settings: {settings}. That is {ours['bits']:.3g} bits a parameter a step.",
-        f"Layout: ZeRO stage {ours['stage']}, or {mesh}. Sequences a device: {ours['accumulation']} × "
-        f"{ours['micro_batch']} (micro-batches × size).",
+        f"Layout: {layout}. Sequences a device: {ours['accumulation']} × {ours['micro_batch']} (micro-batches × size).",
         f"Nearest measured loss: {loss['gap']:+.1%} against tuned AdamW, with rule {loss['rule']}{local} at "
         f"{loss['bits']:.3g} bits. No model in that measurement had over {loss['parameters'] / 1e6:.1f}M parameters.",
     ]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.harness.counting import Counter, Counts
+from benchmarks.harness.large_models import saved_config, with_experts
 from benchmarks.step_counts import count
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.settings import read_settings
@@ -31,6 +32,15 @@ def test_a_rank_of_7b_on_4_nodes_of_8(backend, memory_bytes):
     mean = Counts.over(steps, fmean)
     assert mean.memory_bytes <= memory_bytes and mean.link_copies == 2 * mean.link_hops
     assert backend != "fsdp2" or (mean.kernels - mean.link_copies <= 3166 and mean.node_collectives <= 107)
+
+
+@pytest.mark.slow
+def test_kernels_do_not_grow_with_the_number_of_experts():
+    kernels = []
+    for experts in (32, 256):
+        with saved_config(with_experts(experts) | {"num_hidden_layers": 2}) as model:
+            kernels.append(Counts.over(count(str(model), "fsdp2"), fmean).kernels)
+    assert kernels[1] <= 1.05 * kernels[0]
 
 
 @pytest.mark.slow

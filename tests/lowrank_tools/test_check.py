@@ -7,12 +7,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.harness import network
+from benchmarks.harness.cluster import Cluster
 from lowrank_core.codecs import levels
 from lowrank_core.layout import taken
 from lowrank_core.method import lift
 from lowrank_core.method.eigen import update
 from lowrank_core.strategies.every_step import eigen
 from lowrank_tools.cli import main
+from lowrank_tools.islands import Link, advice, find_islands
 from lowrank_tools.training.backends import BACKENDS
 
 
@@ -28,6 +31,37 @@ def test_verifies_every_back_end_and_measures_both_links(machines):
     result = json.loads(printed.splitlines()[-1])
     assert status == 0 and tuple(result["distance_from_reference"]) == BACKENDS
     assert result["links"].keys() == {"inside a node", "between nodes"}
+
+
+@pytest.mark.slow
+def test_finds_islands_by_their_links():
+    """Each island is a namespace, with two machines of one rank."""
+    with network.Network(2) as islands, Cluster(2, 2, islands, 60) as cluster:
+        islands.limit(5e6)
+        status, printed = cluster.run(check_as_a_machine)[0]
+    assert status == 0 and json.loads(printed.splitlines()[-1])["islands"] == [2, 2]
+    assert "2 islands of 2 + 2 ranks. Set node_size to 2." in printed
+
+
+def check_as_a_machine():
+    with mock.patch.dict("os.environ", GROUP_RANK=str(dist.get_rank())):
+        return check("--backend", "ddp")
+
+
+NEAR, SLOW, FAR = Link(1e-4, 1e10), Link(1e-4, 1e9), Link(0.02, 1e10)
+
+
+@pytest.mark.parametrize(
+    ("machines", "links", "islands", "said"),
+    [
+        ([8] * 4, [NEAR, FAR, NEAR], [16, 16], "Set node_size to 16."),
+        ([8] * 3, [SLOW, NEAR], [8, 16], "set node_size to 8, or make each island a site"),
+        ([8] * 3, [NEAR, Link(1.5e-3, 6e9)], [8, 8, 8], "leave node_size out"),
+        ([8, 4, 8], [SLOW, SLOW], [8, 4, 8], "set node_size to 4"),
+    ],
+)
+def test_a_slow_or_far_link_parts_islands(machines, links, islands, said):
+    assert find_islands(machines, links) == islands and said in advice(machines, islands)
 
 
 def two_percent_off(*arguments, stock=update.normalizer):

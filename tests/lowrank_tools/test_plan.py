@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from benchmarks import planned_time
+from benchmarks.harness.large_models import LLAMA_70B, QWEN3_30B_A3B, saved_config
 from benchmarks.harness.speed_report import RESULTS_FILE
-from benchmarks.projections import LLAMA_70B
 from lowrank_core import LowRankError
 from lowrank_core.deepspeed_config import refused_keys
 from lowrank_core.metrics import read_metrics
@@ -99,7 +99,7 @@ def test_patches_a_config_without_touching_it(plan, tmp_path):
     result = plan("1b", "--link", "100Gbps", "--config", old, "--write-config", new := tmp_path / "new.json")
     assert json.loads(old.read_text()) == theirs
     written = json.loads(new.read_text())
-    assert written["optimizer"] == {"type": "LowRankAdam", "params": {"lr": "auto", "compression": 30}}
+    assert written["optimizer"] == {"type": "LowRankAdam", "params": {"lr": "auto", "compression": 30, "node_size": 8}}
     assert written["zero_optimization"] == {"stage": 2} and written["steps_per_print"] == 7
     assert all(word in " ".join(result["notes"]) for word in ("zero_quantized_gradients", "OnebitAdam"))
     assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
@@ -159,6 +159,34 @@ def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
     written = [json.loads(path.read_text())["optimizer"]["params"] for path in sorted(tmp_path.glob("ds-site-*.json"))]
     assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
     assert {params["founder"] for params in written} == {"site-1"}
+
+
+def test_islands_are_nodes_with_the_memory_of_all_their_machines(plan, capsys):
+    with saved_config(LLAMA_70B) as model:
+        flags = [model, "--nodes", 8, "--link", "100Gbps", "--set", "offload=false", "--set", "compression=20"]
+        machines, islands = plan(*flags), plan(*flags, "--islands", 2)
+        by_setting = plan(*flags, "--set", "node_size=32")
+        slower = plan(*flags, "--islands", 2, "--island-link", "5GB/s")
+        assert main(["plan", *map(str, flags), "--islands", "3"]) == 2
+    assert "whole machines" in capsys.readouterr().err
+    assert islands["lowrank"]["fits"] and not machines["lowrank"]["fits"] and "--islands" in machines["verdict"]
+    assert islands["deepspeed_config"]["optimizer"]["params"]["node_size"] == 32 and by_setting == islands
+    assert islands["dense"]["bytes_a_step"] == 2 * islands["parameters"]
+    assert slower["lowrank"]["step_seconds"] > 1.5 * islands["lowrank"]["step_seconds"]
+
+
+@pytest.mark.slow
+def test_a_mixture_computes_with_its_active_parameters_and_sends_and_holds_all(plan, capsys):
+    with saved_config(QWEN3_30B_A3B) as model:
+        flags = [model, "--nodes", 4, "--islands", 2, "--link", "100Gbps", "--set", "bits=1", "--set", "rule=eigen"]
+        without, parallel = plan(*flags), plan(*flags, "--expert-parallel", 8)
+        assert main(["plan", *map(str, flags), "--expert-parallel", "32"]) == 2
+    assert "a node's 16 devices" in capsys.readouterr().err
+    assert (round(parallel["parameters"], -8), round(parallel["active_parameters"], -8)) == (30.5e9, 3.4e9)
+    assert parallel["lowrank"]["bytes_a_step"] == pytest.approx(parallel["parameters"] / 8, rel=0.02)
+    assert (parallel["lowrank"]["stage"], without["lowrank"]["stage"]) == (2, 3)
+    passes = 6 * parallel["active_parameters"] * parallel["tokens_per_device"] / 400e12
+    assert passes < parallel["dense"]["step_seconds"] - parallel["dense"]["waiting_seconds"] < 1.5 * passes
 
 
 def test_fp64_has_its_own_rate(plan):
@@ -233,7 +261,10 @@ def test_a_config_for_muon_stays_one_and_its_momentum_and_iteration_are_counted(
     (theirs := tmp_path / "muon.json").write_text(json.dumps({"optimizer": {"type": "Muon", "params": params}}))
     flags = ["1b", "--link", "100Gbps", "--dtype", "bf16", "--set", "rank=256", "--micro-batch-size", "1"]
     muon, adam = plan(*flags, "--config", theirs), plan(*flags, "--set", "rule=adam")
-    assert muon["deepspeed_config"]["optimizer"] == {"type": "LowRankMuon", "params": params | {"rank": 256}}
+    assert muon["deepspeed_config"]["optimizer"] == {
+        "type": "LowRankMuon",
+        "params": params | {"rank": 256, "node_size": 8},
+    }
     assert muon["lowrank"]["memory"] - adam["lowrank"]["memory"] == pytest.approx(4 * 1.2e9 / 8, rel=0.1)
     assert muon["lowrank"]["step_seconds"] > 1.05 * adam["lowrank"]["step_seconds"]
 

@@ -10,7 +10,9 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import fsdp_lowrank
 from lowrank_tools.cli import main
@@ -123,6 +125,56 @@ def test_torchtitans_expert_parallelism_changes_no_loss_or_norm_and_keeps_router
     assert_one_model(ours.folder, "ended")
     biases = [torch.load(ours.folder / f"router-biases-{rank}.pt") for rank in (0, 3)]
     assert torch.equal(*biases) and biases[0].any()
+
+
+def test_torchtitans_export_of_experts_loads_in_transformers_and_gives_the_runs_loss(machines, tmp_path):
+    flags = "--checkpoint.last_save_in_hf --checkpoint.last_save_model_only"
+    ours = Run(machines(2, 2), "titan", f"{EXPERTS} 2 {flags}", tmp_path / "ours")
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 32, "vocab_size": 264, "moe_intermediate_size": 128, "rope_theta": 1e6}
+    export = ours.folder / f"checkpoint/step-{STEPS}"
+    Qwen3MoeConfig(num_experts=8, num_experts_per_tok=2, **sizes).save_pretrained(export)
+    model, found = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
+    tokens, loss = torch.load(ours.folder / "last-loss.pt")
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+    assert model(tokens, labels=tokens).loss.item() == pytest.approx(loss, rel=1e-4)
+
+
+def test_torchtitans_context_parallelism_changes_no_norm_and_no_weight(machines, tmp_path):
+    """The first weights would depend on the layout. So both runs load them."""
+    start = Run(machines(2, 1), "titan", "2x1x1 --training.steps 1", tmp_path / "start", switched_on=False)
+    plain = f"2x1x1 --checkpoint.initial_load_path {start.folder}/checkpoint/step-1"
+    flags = "--parallelism.context_parallel_degree 2 --parallelism.context_parallel_load_balancer None"
+    ours = Run(machines(2, 2), "titan", f"{plain} {flags}", tmp_path / "ours", "wire_bits=32")
+    without = Run(machines(2, 1), "titan", f"{plain} summed", tmp_path / "without", "wire_bits=32")
+    assert ours.losses == pytest.approx(without.losses, rel=1e-3)
+    assert ours.norms == pytest.approx(without.norms, rel=1e-2)
+    assert ours.bytes_a_step == pytest.approx(without.bytes_a_step, rel=0.05)
+    weights = (torch.load(run.folder / "ended-0.pt") for run in (ours, without))
+    torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
+
+
+def launch_as_stages(script, setting, *arguments):
+    """The cluster has numbered its ranks, so they only take the places that `lowrank run --stages 2` would give."""
+    with mock.patch.dict("os.environ", GROUP_RANK=str(dist.get_rank() // 2 % 2)):
+        return launch(script, setting, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("setting", "schedule"),
+    [("local_steps=3", "1F1B"), pytest.param("bits=1", "Interleaved1F1B", marks=pytest.mark.long)],
+)
+def test_torchtitans_pipeline_trains_as_stock_does_at_first_and_resumes_exactly(ranks, tmp_path, setting, schedule):
+    flags = f"2x2x1 --parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule {schedule}"
+    where = mock.Mock(run=lambda _, *arguments: ranks(8).run(launch_as_stages, *arguments)), "titan", flags
+    stock, ours = Run(*where, tmp_path / "stock", switched_on=False), Run(*where, tmp_path / "ours", setting)
+    assert ours.losses[0] == pytest.approx(stock.losses[0], rel=1e-4)
+    assert ours.norms[0] == pytest.approx(stock.norms[0], rel=0.1)
+    assert ours.losses[-1] < min(0.8 * ours.losses[0], 1.1 * stock.losses[-1])
+    for copies in ((0, 2), (4, 6)):
+        torch.testing.assert_close(*(torch.load(ours.folder / f"ended-{rank}.pt") for rank in copies), atol=0, rtol=0)
+    resumed = Run(*where, tmp_path / "resumed", setting, resume=ours)
+    assert resumed.losses == pytest.approx(ours.losses[SAVED_AT:], rel=1e-5)
 
 
 def test_with_local_steps_torchtitan_resumes_exactly_and_all_nodes_validate_and_export_one_model(machines, tmp_path):

@@ -23,18 +23,19 @@ def arguments():
     return parser.parse_args()
 
 
-def record(folder, step, loss, norm=None):
+def record(folder, step, loss, norm=None, rank=0):
     """With the bytes that this node has sent so far, by the kernel's count."""
-    if dist.get_rank() == 0:
+    if dist.get_rank() == rank:
         sent = sum(each.bytes_sent for name, each in psutil.net_io_counters(True, False).items() if name != "lo")
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "log.jsonl").open("a") as file:
             print(json.dumps({"step": step, "loss": loss, "norm": norm, "sent": sent}), file=file)
 
 
-def keep_weights(folder, moment, model):
+def keep_weights(folder, moment, *parts):
     """Each rank's, whole, the first time that it is asked."""
-    weights = {name: getattr(p, "full_tensor", p.clone)().detach() for name, p in model.named_parameters()}
+    named = [each for part in parts for each in part.named_parameters()]
+    weights = {name: getattr(p, "full_tensor", p.clone)().detach() for name, p in named}
     if not (path := folder / f"{moment}-{dist.get_rank()}.pt").exists():
         folder.mkdir(parents=True, exist_ok=True)
         torch.save({name.replace("_checkpoint_wrapped_module.", ""): each for name, each in weights.items()}, path)
