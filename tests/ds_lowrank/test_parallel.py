@@ -5,20 +5,27 @@ from unittest import mock
 
 import deepspeed
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as collectives
+from accelerate import ParallelismConfig
+from accelerate.utils import DeepSpeedSequenceParallelConfig
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils import groups, safe_get_full_grad, safe_set_full_grad
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import nn
 
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.sites import SECRET, Sites
 from ds_lowrank import LowRankError
 from ds_lowrank._deepspeed import avoid_compiling
 from ds_lowrank.parallel import EXPERTS as EXPERTS_PATH
+from lowrank_tools.cli import main
 from lowrank_tools.training.probe import SETTINGS as EXACT
 from lowrank_tools.training.probe import batch
+from tests import huggingface
 from tests.scripts import Script, gathered, mine
 
 pytestmark = pytest.mark.slow
@@ -160,6 +167,50 @@ def test_experts_resume_exactly_and_with_another_degree_and_are_exported_whole(r
     ranks(4).run(resumed, tmp_path, SETTINGS[settings])
 
 
+_kept = {}
+
+
+def train_wide(steps):
+    """The first call starts the run. Return the bytes that the budget gives a step."""
+    if not _kept:
+        with mock.patch(f"{__name__}.WIDTH", 512):
+            settings = {"rank": None, "refresh_every": None, "wire_bits": None, "node_size": None, "bits": 1}
+            _kept["script"] = start(Mixture(2, 2), 2, settings)
+    _kept["script"].train(steps)
+    return sum(shard.info.numel for shard in _kept["script"].optimizer.engine.shards) / 8
+
+
+def test_the_kernel_counts_the_budgets_bytes_between_nodes(machines):
+    cluster = machines(2, 2)
+    cluster.run(train_wide, range(3))
+    sent, (budget, *_) = cluster.count(train_wide, range(3, 15))
+    assert sent / 12 == pytest.approx(budget, rel=0.1)
+
+
+def as_a_site(settings, degree):
+    own = {"rank": None, "refresh_every": None, "wire_bits": None, "node_size": None, "local_steps": 4, "bits": 2}
+    script = start(Mixture(degree), 2, settings | own)
+    script.optimizer.synchronize()
+    losses = []
+    while script.optimizer.stats.run_steps < 30:
+        losses += script.train([script.optimizer.site_seed + len(losses)])
+    script.optimizer.synchronize()
+    weights = script.module.whole()
+    script.model.destroy()
+    return weights, losses
+
+
+def test_sites_with_different_degrees_train_and_export_one_model(tmp_path):
+    with mock.patch.dict("os.environ", LOWRANK_SECRET=SECRET), Sites(2, tmp_path / "store") as sites:
+        for index, degree in enumerate((2, 1)):
+            sites.launch(index, degree).start(as_a_site, sites.settings(index), degree)
+        (first, losses), (second, _) = sites.results((0, 1))
+        assert main(["export", sites.store, str(tmp_path / "model")]) == 0
+    for other in (second, safetensors.torch.load_file(tmp_path / "model/model.safetensors")):
+        torch.testing.assert_close(other, first, atol=0, rtol=0)
+    assert losses[-1] < losses[0] - 0.5
+
+
 def edited_and_frozen(stage):
     scripts = [start(Mixture(degree, degree), stage, SETTINGS["eigen"]) for degree in (2, 1)]
     for step in range(6):
@@ -237,6 +288,32 @@ def test_ulysses_gives_the_norm_tokens_and_weights_of_the_run_without_it(ranks, 
 @pytest.mark.filterwarnings("ignore:No trainable matrix")
 def test_ulysses_is_trained_as_by_stock(ranks):
     ranks(4).run(split_and_whole, 2, SETTINGS["dense"], None, 2)
+
+
+def under_trainer(folder, is_stock):
+    """Accelerate gives DeepSpeed an mpu, and DeepSpeed keeps its groups for good."""
+    tokens = batch(0, 64)[:, :8]
+    data = [{"input_ids": each, "labels": each, "position_ids": torch.arange(8)} for each in tokens]
+    avoid_compiling()
+    deepspeed.init_distributed("gloo")  # On a CPU, Accelerate does not.
+    handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+    with huggingface.route("zero3", node_size=2, dense=["*"], wire_bits=32) as options:
+        if is_stock:
+            recipe = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto") | {"torch_adam": True}
+            options["deepspeed"]["optimizer"] = {"type": "AdamW", "params": recipe}
+        sizes = ParallelismConfig(sp_backend="deepspeed", sp_size=2, dp_shard_size=2, sp_handler=handler)
+        trainer = huggingface.make_trainer(None, folder, data, parallelism_config=sizes, max_steps=4, **options)
+        trainer.train()
+        return [(row["loss"], row["grad_norm"]) for row in trainer.state.log_history if "loss" in row]
+
+
+@pytest.mark.filterwarnings("ignore:No trainable matrix")
+def test_trainers_ulysses_logs_stocks_losses_and_norms(tmp_path):
+    logs = []
+    for is_stock in (False, True):
+        with Cluster(4) as cluster:
+            logs.append(torch.tensor(cluster.run(under_trainer, tmp_path, is_stock)[0]))
+    torch.testing.assert_close(*logs, rtol=1e-3, atol=0)
 
 
 def where_the_groups_lie():

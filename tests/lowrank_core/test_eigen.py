@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.harness.panel.threaded_nodes import ThreadedNodes
+from benchmarks.harness.panel.threaded_nodes import ThreadedNodes, plan_for
 from lowrank_core.codecs import levels
 from lowrank_core.method.eigen import energies, frame, tiles
 from lowrank_core.method.eigen.slab import Stack
@@ -172,3 +172,14 @@ def test_the_planner_quotes_its_losses_for_no_other_rule():
     for bits in torch.linspace(0.1, 2, 200).tolist():
         quoted = [measured.nearest(rule, None, 4, bits).rule for rule in ("adam", "muon", "eigen")]
         assert "eigen" not in quoted[:2] and quoted[2] == "eigen"
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_only_an_input_embedding_that_is_no_head_takes_the_longer_step(is_tied):
+    model = nn.ModuleDict({"tokens": nn.Embedding(96, 32), "places": nn.Embedding(64, 32), "head": nn.Linear(32, 96)})
+    if is_tied:
+        model.head.weight = model.tokens.weight
+    plan = plan_for(model, read_settings({"embedding_scale": 1.0, "bits": 8}))
+    scales = {name: matrix.step_scale for name, matrix in plan.matrices.items()}
+    assert scales["tokens.weight"] == (0.37 if is_tied else 0.83)
+    assert scales["places.weight"] == scales.get("head.weight", 0.37) == 0.37
