@@ -235,7 +235,7 @@ class LowRankEngine(_deepspeed.EngineSeams):
         if self.global_steps == getattr(self.lr_scheduler, "total_num_steps", None):
             self.optimizer.synchronize()
         if self.monitor.enabled and self.global_rank == 0:
-            logs = self.optimizer.stats.logs()
+            logs = self.optimizer.meter.logs(self.optimizer.stats, "DeepSpeed")
             self.monitor.write_events([(f"Train/{name}", value, self.global_samples) for name, value in logs.items()])
 
     def _follow_the_run(self) -> None:

@@ -17,7 +17,7 @@ class InnerOptimizer(torch.optim.Optimizer):
 
     def __init__(self, outer: "LowRankAdam") -> None:
         vars(self).update(vars(outer), lowrank=outer)
-        for name in ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group"):
+        for name in ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group", "set_bits"):
             setattr(self, name, getattr(outer, name))
 
 

@@ -110,6 +110,9 @@ class Member(torch.optim.Optimizer):
     def shared_weights(self) -> AbstractContextManager[None]:
         return self.optimizer.shared_weights()
 
+    def set_bits(self, bits: float) -> None:
+        self.optimizer.set_bits(bits)
+
     def synchronize(self) -> None:
         self.optimizer.synchronize()
 

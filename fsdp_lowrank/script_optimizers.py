@@ -15,7 +15,10 @@ from lowrank_core.storage.state_dicts import KEY, Pieces
 from .optimizer import WrappedOptimizer
 from .waiting import refuse_dense_step, remove_markers, to_save_again
 
-LENT = ("stats", "site_seed", "shared_weights", "synchronize", "detach", "consolidate_state_dict", "clip_grad_norm_")
+LENT = (
+    *("stats", "site_seed", "set_bits", "shared_weights", "synchronize"),
+    *("detach", "consolidate_state_dict", "clip_grad_norm_"),
+)
 """The attributes that a script's optimizer gains."""
 
 

@@ -37,7 +37,7 @@ def announce(engine: Engine) -> None:
     rules = " and ".join(dict.fromkeys(of_the_script or sorted(plan.rules.values(), reverse=True)))
     line = (
         f"lowrank is on: {layout.name}, {topology.nodes} × {topology.node_size} ranks (nodes × ranks in each), rule "
-        f"{rules}, {how}. Planned between nodes: "
+        f"{rules}, {how}. Planned between nodes: {plan.planned_bits:.3g} bits a parameter a step, "
         f"{plan.all_reduce_bytes / plan.average_bytes:.3g}× fewer gradient bytes than an all-reduce in {dtype}"
     )
     if engine.settings.store:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .budget_changes import BudgetChanges
 from .comm.agreement import gather_json, on_every_rank, require_agreement
 from .engine import handover
 from .engine.engine import Engine
@@ -64,9 +65,12 @@ class Binding:
         self._names: dict[Tensor, str] = {}
         """The names of all parameters that the model has had."""
         self._saved_rules: dict[Key, str] = {}
+        self._has_old_ranks = False
         self._answered: Vote | None = None
-        self.engine = self._build([param for param in self._group_of if param.requires_grad], {}, {}, steps=0)
+        self.budget = BudgetChanges(lambda: self.engine, lambda: [each.info for each in self.frozen.values()])
+        self.engine: Engine = self._build([param for param in self._group_of if param.requires_grad], {}, {}, steps=0)
         self.is_open = True
+        self.engine.stats.budgets[0] = self.engine.plan.stated_bits
 
     def prepare(self, intent: Intent) -> Averages:
         """Collective. Return the engine's averages, for the parameters that are to be trained now.
@@ -86,16 +90,21 @@ class Binding:
         return self.engine.prepare(intent)
 
     @contextmanager
-    def trying(self, settings: Settings, places: Places) -> Iterator[None]:
-        """Collective, between steps. Train these from a blank state; but if the block fails, go on as before."""
+    def trying(self, settings: Settings, places: Places, bits: float | None, has_old_ranks: bool) -> Iterator[None]:
+        """Collective, between steps. Train these from a blank state; but if the block fails, go on as before.
+
+        `has_old_ranks` says whether the places are from other settings, and are about to change.
+        """
+        bits_before, self.budget.bits, self._has_old_ranks = self.budget.bits, bits, has_old_ranks
         before, kept = self.places, handover.kept_by(self.engine)
         settings_before, rules_before, self._settings = self._settings, self._saved_rules, settings
         self._saved_rules = {key: place.rule for key, place in places.items() if place.rule}
         self._replace({key.param for key in places}, places)
+        self._has_old_ranks = False
         try:
             yield
         except Exception:
-            self._settings, self._saved_rules = settings_before, rules_before
+            self._settings, self._saved_rules, self.budget.bits = settings_before, rules_before, bits_before
             self._replace({key.param for key in before}, before)
             handover.inherit_state(self.engine, kept)
             raise
@@ -159,6 +168,8 @@ class Binding:
         if len(fitting) < len(trained) or not fitting.keys() <= current.keys():
             self.engine.peak_norm = 0.0  # More parameters have a larger norm, which is no spike.
         self.frozen = {key: each for key, each in self.frozen.items() if key not in trained} | frozen
+        if not fitting.keys() <= current.keys():  # What has thawed may have the ranks of an earlier budget.
+            self.budget.deferred = self.budget.deferred or self.budget.bits
 
     def _replace(self, trained: Collection[Tensor], places: Places, kept: Mapping[Key, Kept] = {}) -> None:
         old = self.engine
@@ -181,7 +192,15 @@ class Binding:
                     shard.info = self._with_rule(shard, self.groups()[group_of[shard.param]])
                 reshaped = [s for s in shards if s.key in kept and kept[s.key].info.shape != s.info.shape]
                 placed = {s.name: places[s.key] for s in shards if s.key in places and s not in reshaped}
-                plan = self._plan(shards, {name: place.rank for name, place in placed.items()}, kept, layout)
+                plan_with = partial(self._plan, shards, kept, layout)
+                ranks = {name: place.rank for name, place in placed.items()}
+                plan = plan_with(self._settings.at(self.budget.bits), ranks)
+                dense = {shard.name: 0 for shard in shards if shard.name not in plan.matrices}
+                first_plan = plan
+                if self.budget.bits is not None or self._has_old_ranks:
+                    with suppress(LowRankError):  # A part of the model may not fit the settings by itself.
+                        first_plan = plan_with(self._settings, dense)
+                self._check_schedule(plan_with)
             missed = {name: place.missed for name, place in placed.items()}
             owner = {param: each for each in self._script_optimizers for param in parameters_of(each)}
             roles = {s.name: Role(group_of[s.param], missed.get(s.name, steps), owner.get(s.param)) for s in shards}
@@ -189,13 +208,19 @@ class Binding:
             agree({f"the shape of {shard.name}": shard.info.shape for shard in shards})
             agree({f"the group of {name}": role.group for name, role in roles.items()})
             agree({f"the rule of {name}": rule for name, rule in plan.rules.items()})
-            engine = _engine_for(Parts(layout, plan, self._settings, roles), self.groups)
+            engine = _engine_for(Parts(layout, plan, self._settings, roles, first_plan), self.groups)
+            engine.parts.after_step = self.budget.after_step
             engine.connect()
             on_failure.pop_all()
         if reshaped and steps:
             warnings.warn(f"{reshaped[0].name} has changed its shape, so its moments begin anew.", stacklevel=1)
         self._names |= {shard.param: shard.name for shard in layout.shards}
         return engine
+
+    def _check_schedule(self, plan_with: Callable[[Settings, dict[str, int]], Plan]) -> None:
+        """Raise at the start for a budget that a schedule would reach only later."""
+        if isinstance(schedule := self._settings.bits, tuple) and not self._names:
+            plan_with(self._settings.at(min(bits for _, bits in schedule)), {})
 
     def _with_rule(self, shard: Shard, group: Mapping[str, Any]) -> Parameter:
         if self._script_optimizers:
@@ -229,22 +254,24 @@ class Binding:
             raise LowRankError("The optimizer has no trainable parameter. Set requires_grad on some before this.")
         return [shard for shard in layout.shards if shard.param in trained]
 
-    def _plan(self, shards: list[Shard], ranks: dict[str, int], kept: Mapping[Key, Kept], layout: Layout) -> Plan:
+    def _plan(
+        self, shards: list[Shard], kept: Mapping[Key, Kept], layout: Layout, settings: Settings, ranks: dict[str, int]
+    ) -> Plan:
         infos = sorted((shard.info for shard in shards), key=natural_order)
         element_size = layout.gradient_dtype.itemsize
-        if self._settings.local_steps is not None:
-            if not layout.replicated and layout.topology.nodes > 1 and not self._settings.store:
+        if settings.local_steps is not None:
+            if not layout.replicated and layout.topology.nodes > 1 and not settings.store:
                 raise LowRankError(
                     f"With local steps each node trains a whole model, but this one is {layout.name}, across "
                     f"{layout.topology.nodes} nodes. Give FSDP a mesh of (nodes, ranks_per_node), for FSDP1 with "
                     "HYBRID_SHARD. If all these ranks are one node, set 'node_size' to their number."
                 )
-            return plan_syncs(infos, self._settings, element_size)
+            return plan_syncs(infos, settings, element_size)
         if len(ranks) < len(shards):
             # With those that are frozen for now, which the settings' patterns may name.
             known = {each.info.name: each.info for each in kept.values()} | {info.name: info for info in infos}
-            ranks = make_plan(list(known.values()), self._settings, element_size).ranks | ranks
-        return plan_with_ranks(infos, self._settings, element_size, ranks)
+            ranks = make_plan(list(known.values()), settings, element_size).ranks | ranks
+        return plan_with_ranks(infos, settings, element_size, ranks)
 
 
 def _engine_for(parts: Parts, groups: Callable[[], Groups]) -> Engine:

@@ -1,5 +1,6 @@
 """What a DeepSpeed config means for lowrank, and the keys that cannot work with it."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,8 @@ from .errors import LowRankError
 from .settings import Settings
 
 NAME, MUON_NAME = "LowRankAdam", "LowRankMuon"
+PLANNED = "lowrank_auto"
+"""The section in which `lowrank plan` gives, by their paths, values for each "auto" that no trainer fills in."""
 
 _REFUSED: list[tuple[str, tuple[Any, ...], str]] = [
     ("zero_optimization.zero_quantized_gradients", (), "Cores replace the gradients. Set it to false."),
@@ -35,6 +38,18 @@ def lookup(config: Any, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
+
+
+def with_planned_values(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy with its planned values in their places, or the config itself if it has none."""
+    if not isinstance(planned := config.get(PLANNED), dict):
+        return config
+    filled = copy.deepcopy({key: value for key, value in config.items() if key != PLANNED})
+    for path, value in planned.items():
+        if lookup(filled, path) == "auto":
+            parent, _, key = path.rpartition(".")
+            (lookup(filled, parent) if parent else filled)[key] = value
+    return filled
 
 
 def names_lowrank(config: dict[str, Any]) -> bool:

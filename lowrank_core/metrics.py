@@ -38,6 +38,8 @@ def from_stats(stats: Stats, with_captured: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"bytes_sent": round(stats.bytes_sent), "dense_bytes": round(stats.dense_bytes)}
     row |= {f"bytes_{kind}": round(size) for kind, size in stats.bytes_by_kind.items()}
     row |= {name: getattr(stats, name) for name in ("grad_norm", "refreshes", "skipped_steps", "repairs", "sites")}
+    if stats.run_steps:
+        row["run_step"] = stats.run_steps
     if with_captured:
         row["captured"] = {name: round(share, 3) for name, share in stats.captured.items()}
     return row
@@ -64,6 +66,8 @@ class Metrics:
     facts: dict[str, Any] = field(default_factory=dict)
     rows: list[dict[str, Any]] = field(default_factory=list)
     unreadable_lines: int = 0
+    resumes: list[int] = field(default_factory=list)
+    """The steps that the run went on from."""
 
 
 def read_metrics(path: Path) -> Metrics:
@@ -87,6 +91,8 @@ def read_metrics(path: Path) -> Metrics:
                 if row["format_version"] > FORMAT_VERSION:
                     raise LowRankError(f"{path} was written by a newer lowrank. Upgrade to read it.")
                 metrics.facts = row
+                earlier = [step for step in metrics.resumes if step < row["start"]]
+                metrics.resumes = earlier + [row["start"]] * bool(row["start"])
                 while metrics.rows and metrics.rows[-1]["step"] > row["start"]:
                     metrics.rows.pop()
             else:

@@ -94,6 +94,15 @@ class LowRankOptimizer(torch.optim.Optimizer):
     def stats(self) -> Stats:
         return self.engine.stats
 
+    def set_bits(self, bits: float) -> None:
+        """Change the budget. Every rank calls this with the same number. It counts from the next step that begins."""
+        if not self.binding.is_open:
+            raise LowRankError("Another optimizer is training this model. Call set_bits after this one's next step.")
+        self._notice_a_drop()
+        self.follow_state()
+        self.binding.budget.set_bits(bits)
+        self.show_state()
+
     @property
     def site_seed(self) -> int:
         """Return a seed for the order of the data, which differs from site to site. It is 0 if this job is no site."""
@@ -286,6 +295,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
         engine, vote = self.engine, averages.vote
         self._loss = self.meter.take_loss(engine.pending_step().unscaled_by * (self._loss_scale or 1.0))
         self._is_a_step = vote.has_gradient and not vote.all_skip
+        self.meter.step_begins(engine.stats)
         engine.begin_commit(averages, self._hyperparameters())
         self.step_was_skipped = self._is_a_step and engine.last_update is None
         if engine.last_update is not None and not self.script_optimizers:
@@ -302,6 +312,7 @@ class LowRankOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _end_commit(self) -> None:
         self.engine.end_commit()
+        self.show_state()
         if self._is_a_step:
             self.meter.step_ended(self.engine, self._loss, self._hyperparameters()[0].get("lr") or 0)
         self._forget_step()

@@ -24,11 +24,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "wire_bits": 16,
     },
 }
+AUTO = "auto"
+AUTO_BITS, AUTO_BITS_A_SYNC = 1.07, 2.4
+"""The most that "auto" sends by default: the default budget, or with local steps whole deltas at 2 bits."""
 LOCAL_MOMENTUM = 0.8
 """Muon's default with local steps, where the outer momentum supplies the rest."""
 MOST_LOCAL_STEPS = 1000
 EVERY_STEP = {"local_steps": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
 """What sites do without local steps: they average their deltas after every step."""
+FIXED_AT_SITES = (
+    "The sites of a run have one budget for as long as they meet in one store. To change it, stop them all, and start "
+    "each from its checkpoint with the new 'bits' and a new 'store'."
+)
 _OF_SITES = ("site", "founder", "site_timeout", "site_tokens")
 _OF_THE_LIGHTHOUSE = ("lighthouse", "site_address", "site_streams")
 _OF_LOCAL_STEPS = ("sync_delay", "outer_lr", "outer_momentum")
@@ -53,8 +60,10 @@ class Settings:
     momentum: float = 0.95
     """Muon's."""
 
-    bits: float | None = None
-    """The budget, in bits a parameter a step."""
+    bits: float | str | tuple[tuple[int, float], ...] | None = None
+    """The budget, in bits a parameter a step; or "auto"; or pairs of a step and the budget after it."""
+    max_bits: float | None = None
+    """The most that "auto" may choose, and what it begins with."""
     compression: float | None = None
     """The budget, as how many times fewer bytes than a dense all-reduce in the model's dtype."""
     rank: int | None = None
@@ -111,8 +120,20 @@ class Settings:
     preset: str = "default"
 
     def budget(self, element_size: int) -> float | None:
-        """Return the stated budget in bits a parameter a step, for gradients of this many bytes a number."""
+        """Return the stated first budget in bits a parameter a step, for gradients of this many bytes a number."""
+        if isinstance(self.bits, tuple):
+            return self.bits[0][1]
+        if isinstance(self.bits, str):
+            return self.most_auto_bits
         return 8 * element_size / self.compression if self.compression else self.bits
+
+    @property
+    def most_auto_bits(self) -> float:
+        return self.max_bits or (float(f"{AUTO_BITS_A_SYNC / self.local_steps:.2g}") if self.local_steps else AUTO_BITS)
+
+    def at(self, bits: float | None) -> "Settings":
+        """Return the settings with this budget in the place of their own, if one is given."""
+        return self if bits is None else replace(self, bits=bits, max_bits=None, compression=None, rank=None)
 
 
 def _number(value: Any) -> bool:
@@ -137,6 +158,14 @@ def _listing(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)
 
 
+def _is_a_budget(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return value == AUTO or (_number(value) and value > 0)
+    steps = list(map(str, value))
+    are_steps = "0" in steps and all(step.isascii() and step.isdigit() for step in steps)
+    return are_steps and all(_number(bits) and bits > 0 for bits in value.values())
+
+
 _POSITIVE = (lambda v: _number(v) and v > 0, "a number above 0")
 _NOT_NEGATIVE = (lambda v: _number(v) and v >= 0, "a number, 0 or more")
 _FLAG = (lambda v: isinstance(v, bool), "true or false")
@@ -146,7 +175,9 @@ _PATTERNS = (
 )
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(["lr", "weight_decay", "max_grad_norm"], _NOT_NEGATIVE),
-    **dict.fromkeys(["bits", "eps", "scale", "embedding_scale", "outer_lr", "site_timeout", "link_timeout"], _POSITIVE),
+    **dict.fromkeys(["max_bits", "eps", "scale", "embedding_scale", "outer_lr"], _POSITIVE),
+    **dict.fromkeys(["site_timeout", "link_timeout"], _POSITIVE),
+    "bits": (_is_a_budget, 'a number above 0, "auto", or budgets by step from step 0, such as {"0": 1, "500": 0.5}'),
     **dict.fromkeys(["rank", "embedding_rank", "node_size", "local_steps", "sync_delay", "site_tokens"], _whole(1)),
     **dict.fromkeys(["refresh_every", "embedding_refresh_every"], _whole(2)),
     **dict.fromkeys(["check_every", "seed"], _whole(0)),
@@ -230,7 +261,10 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
             raise LowRankError(f"The setting {key!r} is {shown}. It must be {wanted}.{hint}")
         if key in ("compress", "dense", "betas"):
             value = (value,) if isinstance(value, str) else tuple(value)
-        values[key] = int(value) if "int" in types[key] else value
+        if isinstance(value, Mapping):
+            value = tuple(sorted((int(step), bits) for step, bits in value.items()))
+        values[key] = int(value) if types[key].startswith(("int", "<class 'int")) else value
+    _check_changing_budget(values)
     if len(budgets := [key for key in ("bits", "compression", "rank") if key in values]) > 1:
         raise LowRankError(f"Both {budgets[0]!r} and {budgets[1]!r} are set, and each gives the budget. Remove one.")
     if values.get("preset") == "tsr-adam" and values.get("residual"):
@@ -243,6 +277,20 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
     values = _site_defaults(values) | values
     settings = Settings(**_local_defaults(values) | values)
     return replace(settings, rule="adam") if "rule" not in values and _conflicts_with_eigen(settings) else settings
+
+
+def _check_changing_budget(values: Mapping[str, Any]) -> None:
+    bits = values.get("bits")
+    if "max_bits" in values and bits != AUTO:
+        raise LowRankError(
+            "'max_bits' is the cap of a budget that follows the link. Set 'bits' to \"auto\", or remove it."
+        )
+    if "store" in values and isinstance(bits, str | tuple):
+        raise LowRankError(f"Give 'bits' a number. {FIXED_AT_SITES}")
+    if bits == AUTO and values.get("link", Settings.link) != Settings.link:
+        raise LowRankError(
+            f"'bits' cannot follow the link {values['link']!r}, which is not measured. Give it a number."
+        )
 
 
 def _site_defaults(values: Mapping[str, Any]) -> dict[str, Any]:

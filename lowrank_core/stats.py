@@ -44,6 +44,10 @@ class Stats:
     """How many sites took part in the last sync."""
     run_steps: int = 0
     """At a site, the step that the run is at. A site that is slow, or came late, has taken fewer itself."""
+    site_names: tuple[str, ...] = ()
+    """The sites that took part in the last sync."""
+    budgets: dict[int, float] = field(default_factory=dict)
+    """The budget after each step at which it has changed. As the setting 'bits', it repeats those changes."""
     last_step: Pace = field(default=Pace(), compare=False)
 
     @property
@@ -53,17 +57,6 @@ class Stats:
     @property
     def saving(self) -> float:
         return self.dense_bytes / self.bytes_sent if self.bytes_sent else 1.0
-
-    def logs(self) -> dict[str, float]:
-        """For a training log."""
-        logs = {"lowrank_saving": self.saving, "lowrank_bytes_saved": self.dense_bytes - self.bytes_sent}
-        logs |= {"lowrank_grad_norm": self.grad_norm, "lowrank_waiting_seconds": self.last_step.waiting_seconds}
-        logs["lowrank_sites"] = self.sites
-        if throughput := self.last_step.tokens_per_second:
-            logs["lowrank_tokens_per_second"] = throughput
-        if self.captured:
-            logs["lowrank_captured"] = sum(self.captured.values()) / len(self.captured)
-        return logs
 
 
 def innermost(optimizer: Any) -> Any:

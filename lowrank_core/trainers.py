@@ -79,11 +79,12 @@ def _at_trainers_event(stock: Stock, handler: Any, event: str, args: Any, state:
     optimizer = innermost(handler.optimizer)
     if event == "on_train_end":
         _shared_weights_of([handler.model], is_the_end=True).close()
-    if event == "on_log" and isinstance(stats := getattr(optimizer, "stats", None), Stats):
+    if event == "on_log" and isinstance(getattr(optimizer, "stats", None), Stats):
         logs = kwargs["logs"]
         if logs.keys() & {"loss", "train_loss"}:
+            figures = optimizer.meter.logs(optimizer.stats, "Trainer" if "loss" in logs else "Trainer's summary")
             for entries in (logs, *state.log_history[-1:]):
-                entries.update(stats.logs())
+                entries.update(figures)
         if "eval_loss" in logs:
             optimizer.meter.add_validation_loss(logs["eval_loss"])
     return stock(handler, event, args, state, *more, **kwargs)

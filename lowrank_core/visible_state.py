@@ -15,6 +15,7 @@ from .engine.engine import Engine
 from .errors import LowRankError
 from .method.projection import RESIDUAL
 from .own_parameters import STEP
+from .planning.budget import Plan
 from .storage.state_dicts import KEY, home_of
 
 
@@ -23,13 +24,15 @@ class VisibleState:
         """`holder_of` gives the optimizer in whose `state` the script looks for a parameter."""
         self._holder_of = holder_of
         self._engine: Engine | None = None
+        self._plan: Plan | None = None
         self._views: dict[Tensor, dict[str, Tensor]] = {}
 
     def show(self, binding: Binding) -> None:
-        """Show the state of the binding's engine, if that is a new one."""
-        if binding.engine is self._engine:
+        """Show the state of the binding's engine, if that is a new one or has a new plan."""
+        if binding.engine is self._engine and binding.engine.plan is self._plan:
             return
         self._engine = engine = binding.engine
+        self._plan = engine.plan
         for param in self._views:
             self._holder_of(param).state.pop(param, None)
         held = {param for group in binding.groups() for param in group["params"]}

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from lowrank_core.comm.collectives import world_rank
@@ -14,6 +15,7 @@ from lowrank_core.log import phase
 from lowrank_core.method.clipping import clip_factor, follow_peak, spike_damping, spike_limit
 from lowrank_core.method.outliers import LARGEST_NORM
 from lowrank_core.method.projection import RESIDUAL
+from lowrank_core.planning.budget import Plan
 from lowrank_core.rules.rule import Hyperparameters
 from lowrank_core.spans import Span
 from lowrank_core.stats import Stats
@@ -39,7 +41,7 @@ class Engine:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.parts, self.link = strategy, strategy.parts, strategy.link
         parts = strategy.parts
-        self.layout, self.plan, self.settings, self.roles = parts.layout, parts.plan, parts.settings, parts.roles
+        self.layout, self.settings, self.roles = parts.layout, parts.settings, parts.roles
         self.shards, self.masters = parts.shards, parts.masters
         self.forecast = LoopForecast(self.roles, self.layout.passes, [s.name for s in self.shards if s.is_elsewhere])
         self.expected_clip = self.expected_loss_scale = 1.0
@@ -58,6 +60,19 @@ class Engine:
     def stats(self) -> Stats:
         return self.parts.stats
 
+    @property
+    def plan(self) -> Plan:
+        return self.parts.plan
+
+    @torch.no_grad()
+    def adopt(self, plan: Plan) -> None:
+        """Collective, between steps. Go on with another budget's plan, which compresses the same matrices."""
+        has_other_ranks, self.parts.plan = plan.ranks != self.plan.ranks, plan
+        self.strategy.adopt_plan()
+        if has_other_ranks and self.mirror is not None:
+            self.mirror = Mirror(self.layout, self.strategy.fields())
+            self.state_changed()
+
     def connect(self) -> None:
         """Collective. Take the first node's weights where they differ."""
         weights = []
@@ -65,6 +80,7 @@ class Engine:
         if self.layout.replicated:
             weights = [shard.weight() for shard in self.layout.shards if shard.name not in self.roles]
         self.link.reconcile([*self.strategy.replicated_state(), *weights], "the start-up check of weights")
+        self.link.measure_latency()
         self.layout.weights_changed(True)
         self.state_changed()
 

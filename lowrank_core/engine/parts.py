@@ -1,6 +1,6 @@
 """What an engine and its strategy share for as long as the parameters to train stay the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -35,9 +35,15 @@ class Role(NamedTuple):
 
 
 class Parts:
-    def __init__(self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role]) -> None:
+    def __init__(
+        self, layout: Layout, plan: Plan, settings: Settings, roles: Mapping[str, Role], first_plan: Plan | None = None
+    ) -> None:
         """`roles` names the parameters to train."""
         self.layout, self.plan, self.settings, self.roles = layout, plan, settings, roles
+        self.first_plan = first_plan or plan
+        """It decides the batches and chunks, which a change of the budget leaves as they are."""
+        self.after_step: Callable[[], None] = lambda: None
+        """The strategy calls it after each step that all nodes count. It may change the plan."""
         trained = [shard for shard in layout.shards if shard.name in roles]
         self.shards = sorted(trained, key=lambda shard: natural_order(shard.info))
         self.stats = Stats()

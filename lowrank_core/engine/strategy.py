@@ -116,6 +116,13 @@ class Strategy(ABC):
     def resume_clocks(self, clocks: Mapping[str, Clock]) -> None:  # noqa: B027
         """A matrix that has none begins anew."""
 
+    @abstractmethod
+    def adopt_plan(self) -> None:
+        """Collective, between steps. Go on with the plan of another budget, which `parts` has now."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Send what the other nodes have sent already, for steps that this one has dropped."""
+
     def count_bytes(self, sent: Counter[str]) -> None:  # noqa: B027
         """Add what went over `step_link` to the stats, if that crosses between nodes."""
 

@@ -12,6 +12,7 @@ from lowrank_core.comm.stopwatch import Stopwatch
 from lowrank_core.comm.topology import Topology
 
 from . import repair
+from .gauge import Gauge
 from .message import Message
 
 Transfer = Future[Any]
@@ -31,7 +32,7 @@ class Link(ABC):
     def __init__(self, topology: Topology, device: torch.device, dtype: torch.dtype, channels: int = CHANNELS) -> None:
         """Means are taken in `dtype`."""
         self.nodes, self.node = topology.nodes, topology.node
-        self.waits = Stopwatch()
+        self.waits, self.gauge = Stopwatch(), Gauge()
         self._topology, self._device, self._dtype = topology, device, dtype
 
     @abstractmethod
@@ -52,6 +53,9 @@ class Link(ABC):
         """
         self.wait(transfer)
         self._topology.neighbours.barrier("the wait for the other nodes")
+
+    def measure_latency(self) -> None:  # noqa: B027
+        """Collective, before the first step. A link that fills in `Reply.reading` tells its gauge."""
 
     def reconcile(self, tensors: Sequence[Tensor], purpose: str) -> tuple[int, int]:
         """Make `tensors` equal to the first node's. Collective. Return how many differed, and the bytes a rank sent."""

@@ -15,6 +15,8 @@ from lowrank_core.codecs.levels import LEVELS
 from lowrank_core.devices import used_on_this_stream
 from lowrank_core.spans import Span, ceil_div, pad_to
 
+from .gauge import Reading
+
 Encoded = dict[int, Tensor]
 """For each number of bits, (blocks, bytes)."""
 SIGNS = 1
@@ -42,6 +44,8 @@ class Reply:
     mean: Encoded | None = None
     """Otherwise: the mean of the messages."""
     roundings: list[Rounding] = field(default_factory=list)
+    reading: Reading | None = None
+    """How the nodes' last step before this message went, if the link measures that."""
 
 
 class _Entry(NamedTuple):

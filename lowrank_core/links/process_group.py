@@ -5,6 +5,7 @@ is decoded, taken and encoded on the device, on a stream that never waits for th
 count a slow transfer, and a device-wide synchronize does not wait for one.
 """
 
+import time
 from collections.abc import Sequence
 from concurrent import futures
 from functools import partial
@@ -21,6 +22,7 @@ from lowrank_core.errors import LostPeer
 from lowrank_core.log import phase
 from lowrank_core.spans import Span, ceil_div
 
+from .gauge import Reading
 from .link import CHANNELS, Link, Transfer
 from .message import SIGNS, Encoded, Message, Reply, Rounding
 
@@ -28,6 +30,7 @@ LARGEST_TEAM = 16
 """More nodes than this average in stages, so that a rank has few connections."""
 TAGS_A_CHANNEL = 64
 HEARTBEAT_SECONDS = 5.0
+PROBES = 3
 
 
 def sent_per_byte(nodes: int) -> float:
@@ -62,7 +65,19 @@ class ProcessGroupLink(Link):
 
     def start(self, message: Message, channel: int) -> Transfer:
         own, unrounded = message.encoded(), message.take_unrounded()
-        return self._background.submit(partial(self._exchange, message, own, unrounded, channel * TAGS_A_CHANNEL))
+        exchange = partial(self._exchange, message, own, unrounded, self.gauge.own, channel * TAGS_A_CHANNEL)
+        return self._background.submit(exchange)
+
+    def measure_latency(self) -> None:
+        """A hop takes at least as long as a swap of one number with the same nodes."""
+        if self.nodes == 1:
+            return
+        times, numbers = [], torch.zeros(len(self._teams[0]), 1, dtype=torch.uint8, device="cpu")
+        for _ in range(PROBES):
+            began = time.perf_counter()
+            self._all_to_all("the start-up check of the link", numbers, self._teams[0], tag=0)
+            times.append(time.perf_counter() - began)
+        self.gauge.latency = hops(self.nodes) * min(times)
 
     def wait(self, transfer: Transfer | None = None) -> None:
         with phase("wait for nodes"), self.waits.running():
@@ -91,17 +106,23 @@ class ProcessGroupLink(Link):
         self._background.wait_for(transfer)
         return True
 
-    def _exchange(self, message: Message, own: Encoded, unrounded: Tensor | None, tag: int) -> None:
+    def _exchange(self, message: Message, own: Encoded, unrounded: Tensor | None, reading: Reading, tag: int) -> None:
         if self._device.type != "cpu":
             self.waits.restart()  # The host runs ahead, and until now it was waiting for its own device.
         with phase("exchange"):
             header = download(message.header)
             if self.nodes == 1:
                 message.reply = Reply(header, range(1), self.node)
-            elif self.nodes == 2:
-                message.reply = self._swap_whole(message, header, own, tag)
-            else:
-                message.reply = self._average(message, header, own, unrounded, self._teams, tag)
+                return
+            with self.gauge.transferring():
+                extended = torch.cat([header, header.new_tensor(reading.as_header())])
+                if self.nodes == 2:
+                    reply = self._swap_whole(message, extended, own, tag)
+                else:
+                    reply = self._average(message, extended, own, unrounded, self._teams, tag)
+            reply.header, numbers = reply.header.split([len(header), len(reading)])
+            reply.reading = Reading.from_header(numbers.numpy().tolist())
+            message.reply = reply
 
     def _swap_whole(self, message: Message, header: Tensor, own: Encoded, tag: int) -> Reply:
         """Two nodes need one hop."""

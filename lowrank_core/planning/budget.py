@@ -8,7 +8,7 @@ from lowrank_core.choices import class_of
 from lowrank_core.codecs.codec import Codec
 from lowrank_core.errors import LowRankError
 from lowrank_core.method.norm_sketch import bucket_count
-from lowrank_core.settings import Settings
+from lowrank_core.settings import AUTO, Settings
 
 from .eigen import eigen_rank, plan_eigen
 from .matrix_plans import MatrixPlan, PublishedPlan
@@ -47,6 +47,18 @@ class Plan:
     codec: Codec
     budget: float | None
     """The bits a parameter a step that the plan was made for, if a budget was stated."""
+    parameters: int
+    """Their number."""
+
+    @property
+    def planned_bits(self) -> float:
+        """Return what an average step sends, in bits a parameter."""
+        return 8 * self.average_bytes / self.parameters
+
+    @property
+    def stated_bits(self) -> float:
+        """Return the budget; or if none was stated, one that gives about this plan."""
+        return self.budget or float(f"{self.planned_bits / MARGIN:.3g}")
 
     @property
     def muon(self) -> frozenset[str]:
@@ -117,10 +129,10 @@ def _allowance(parameters: Sequence[Parameter], stated: float | None) -> float:
 
 def out_of_reach(settings: Settings, excess: float, other_fix: str) -> LowRankError:
     """Explain that the smallest plan takes `excess` times the budget, in the terms that the user has chosen."""
-    if settings.bits:
+    if settings.bits and (bits := settings.budget(element_size=0)):
         return LowRankError(
-            f"'bits' is {settings.bits:g}, but with these settings the model needs at least "
-            f"{1.005 * settings.bits * excess:.3g}. Raise it, or {other_fix}."
+            f"{'max_bits' if settings.bits == AUTO else 'bits'!r} is {bits:g}, but with these settings the model needs "
+            f"at least {1.005 * bits * excess:.3g}. Raise it, or {other_fix}."
         )
     assert settings.compression is not None
     return LowRankError(
@@ -167,8 +179,8 @@ def _plan_with(
     fixed = sum(codec.size(numel, dense_bits) for numel in dense)
     if matrices:
         fixed += codec.size(bucket_count(sum(p.numel for p in compressed)), norm_bits)
-    all_reduce_bytes = sum(p.numel for p in parameters) * element_size
-    return Plan(matrices, bits, dense_bits, norm_bits, fixed, all_reduce_bytes, rules, codec, budget)
+    numel = sum(p.numel for p in parameters)
+    return Plan(matrices, bits, dense_bits, norm_bits, fixed, numel * element_size, rules, codec, budget, numel)
 
 
 def _kind_of(parameter: Parameter) -> Parameter:

@@ -124,7 +124,7 @@ def plan_syncs(parameters: Sequence[Parameter], settings: Settings, element_size
             share = low
     rules, parts = select_rules(parameters, settings), _cut(fragments(bits, share), steps)
     sizes = round(step_bytes(bits, share)), numel * element_size
-    return SyncPlan({}, bits, max(bits, VECTOR_BITS), 0, *sizes, rules, codec, budget, parts)
+    return SyncPlan({}, bits, max(bits, VECTOR_BITS), 0, *sizes, rules, codec, budget, numel, parts)
 
 
 def _fragment(parameter: Parameter, bits: int, share: float, is_dense: bool, codec: Codec) -> Fragment:

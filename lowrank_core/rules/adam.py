@@ -11,6 +11,7 @@ from lowrank_core.method.adam import EXP_AVG, EXP_AVG_SQ, Step, adam_direction, 
 from lowrank_core.method.drift import drift, lengthen
 from lowrank_core.method.momentum import BasisChange, Momentum, facing
 from lowrank_core.method.outliers import LARGEST_NORM, longest_adam_step
+from lowrank_core.method.resize import resize_first_moment, resize_second_moment
 from lowrank_core.planning.matrix_plans import MatrixPlan
 from lowrank_core.spans import widen
 
@@ -22,6 +23,10 @@ class AdamInCores(CoreUpdate):
     @staticmethod
     def shapes(plan: MatrixPlan) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys((EXP_AVG, EXP_AVG_SQ), (plan.rank, plan.rank))
+
+    def resized(self, owned: State, rank: int) -> State:
+        exp_avg, exp_avg_sq = resize_first_moment(owned[EXP_AVG], rank), resize_second_moment(owned[EXP_AVG_SQ], rank)
+        return {EXP_AVG: exp_avg, EXP_AVG_SQ: exp_avg_sq}
 
     def momentum(self, owned: State, group: Hyperparameters) -> Momentum:
         return Momentum(owned[EXP_AVG], self._betas(group)[0])

@@ -32,10 +32,18 @@ class CoreUpdate(ABC):
     def __init__(self, shards: Sequence[Shard], state: NodeState, weights: Blocks, parts: Parts) -> None:
         """`state` has the fields of `shapes`, beside a compressor's."""
         self._shards, self._weights, self._owners = shards, weights, state.owners
-        self._plan = plan = parts.plan.matrices[shards[0].name]
         self._rule, self._workspace = parts.rule_of(shards[0]), parts.workspace
         self._masters, self._counts, self._equalizes = parts.masters, parts.counts, parts.settings.equalize
-        self._shortening = shortening(plan.rank, min(plan.rows, plan.columns)) if parts.settings.residual else 1
+        self._has_residual = parts.settings.residual
+        self.adopt(parts.plan.matrices[shards[0].name])
+
+    def adopt(self, plan: MatrixPlan) -> None:
+        self._plan = plan
+        self._shortening = shortening(plan.rank, min(plan.rows, plan.columns)) if self._has_residual else 1
+
+    def resized(self, owned: State, rank: int) -> State:
+        """Return the fields of `shapes` at another rank."""
+        return {}
 
     @staticmethod
     def shapes(plan: MatrixPlan) -> dict[str, tuple[int, ...]]:

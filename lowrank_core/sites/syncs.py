@@ -5,6 +5,7 @@ from typing import Any
 
 from lowrank_core.comm.agreement import gather_json, on_every_rank
 from lowrank_core.engine.parts import Parts
+from lowrank_core.links.gauge import BACKGROUND_SHARE, Reading
 from lowrank_core.planning.store_traffic import store_traffic
 from lowrank_core.planning.syncs import SyncPlan
 from lowrank_core.stats import Stats
@@ -15,6 +16,7 @@ from . import identity, joining
 from .batches import Batches
 from .driver import Driver
 from .ranks import T, Waits
+from .records import Report
 from .sealing import read_secret
 from .site import Site
 from .store import Store, connect
@@ -60,6 +62,7 @@ class SiteSyncs(Syncs):
         self.batches.note_own_step(checksums[0], tokens)
         self._weights.tokens = [each + tokens for each in self._weights.tokens]
         site.report = pace.report(tokens, self.batches.checksums)
+        self._note_link(site.report)
         self._steps_past_the_end += self.steps == self.last_step
         if self._steps_past_the_end > 1:  # One such step is that of a trainer which has come after the end.
             self.last_step, self._steps_past_the_end = None, 0
@@ -155,6 +158,7 @@ class SiteSyncs(Syncs):
         self._averages = self._averages if own_steps else self._follower.landed.averages
         for commit, outlying_parts in self._weights.take_ended():
             stats.sites = len(commit.weights)
+            stats.site_names = tuple(each.site for each in commit.members if each.process in dict(commit.weights))
             stats.rejected_syncs += bool(commit.outliers)
             stats.repairs += commit.replicas_differ
             for part in outlying_parts:
@@ -166,6 +170,12 @@ class SiteSyncs(Syncs):
                 kind = _KINDS.get(folder, "control")
                 stats.bytes_by_kind[kind] = stats.bytes_by_kind.get(kind, 0.0) + size
         self._announce_traffic()
+
+    def _note_link(self, report: Report) -> None:
+        if report.step:
+            traffic = store_traffic(self._plan, max(2, self._parts.stats.sites), self._layout.topology.node_size)
+            moved, cover = traffic.uploaded + traffic.downloaded, BACKGROUND_SHARE * report.step
+            self.link.gauge.agreed = Reading(report.step, moved, report.transfer, cover=cover)
 
     def _announce_traffic(self) -> None:
         """It does so once its pace is known, and again when the run has more sites than ever before."""

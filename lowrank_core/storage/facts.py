@@ -10,8 +10,9 @@ from lowrank_core.comm.collectives import world_rank
 from lowrank_core.engine.engine import Engine
 from lowrank_core.errors import LowRankError
 from lowrank_core.layout.shard import Shard
-from lowrank_core.planning.budget import make_plan
+from lowrank_core.planning.budget import Plan, make_plan
 from lowrank_core.planning.chunks import natural_order
+from lowrank_core.planning.matrix_plans import EigenPlan
 from lowrank_core.planning.schedule import Clock
 from lowrank_core.planning.selection import select_rules
 from lowrank_core.settings import Settings
@@ -20,8 +21,10 @@ from lowrank_core.stats import Stats
 Facts = dict[str, Any]
 
 
-def describe(engine: Engine) -> Facts:
+def describe(binding: Binding) -> Facts:
+    engine = binding.engine
     return {
+        "bits": binding.budget.bits,
         "rank": world_rank(),
         "node": engine.layout.topology.node,
         "nodes": engine.layout.topology.nodes,
@@ -63,6 +66,11 @@ def saved_settings(binding: Binding, facts: Facts) -> Settings:
     return replace(given, rule="adam") if (facts["rule"], given.rule) == ("adam", "eigen") else given
 
 
+def has_new_budget(engine: Engine, facts: Facts) -> bool:
+    """Return whether the user has changed the settings. If not, the run goes on with the budget that it had reached."""
+    return facts["ranks_from"] not in (None, _what_decides_ranks(engine))
+
+
 def saved_places(binding: Binding, settings: Settings, facts: Facts) -> Places:
     """Return what the run was training when it was saved. That may differ from what is frozen now."""
     engine, saved, held = binding.engine, facts["structure"], set(binding.held)
@@ -83,9 +91,10 @@ def saved_places(binding: Binding, settings: Settings, facts: Facts) -> Places:
             )
     kept_rules = _rules_to_keep(binding, settings, [shards[name] for name in saved], facts)
     ranks = {name: rank for name, (rank, *_) in saved.items()}
-    if not is_local and facts["ranks_from"] != _what_decides_ranks(engine):
+    if not is_local and facts["ranks_from"] != (deciding := _what_decides_ranks(engine)):
         infos = sorted((shards[name].info for name in saved), key=natural_order)
-        _check_ranks(make_plan(infos, settings, engine.layout.gradient_dtype.itemsize).ranks, ranks, facts)
+        plan = make_plan(infos, settings, engine.layout.gradient_dtype.itemsize)
+        _check_ranks(plan, ranks, deciding, facts["ranks_from"])
     return {shards[n].key: Place(rank, facts["missed"].get(n, 0), kept_rules.get(n)) for n, rank in ranks.items()}
 
 
@@ -109,14 +118,20 @@ def _rules_to_keep(binding: Binding, settings: Settings, shards: Sequence[Shard]
     return differing
 
 
-def _check_ranks(now: dict[str, int], saved: dict[str, int], facts: Facts) -> None:
-    name = min((name for name in saved if saved[name] != now.get(name, 0)), default=None)
-    if name is None:
+def _check_ranks(plan: Plan, saved: dict[str, int], now: Facts, then: Facts | None) -> None:
+    """Cores follow a new budget to another rank. Nothing turns dense or compressed, or changes its eigenbases' rank."""
+    ranks = plan.ranks
+    differing = sorted(name for name in saved if saved[name] != ranks.get(name, 0))
+    if then is not None and all(then[key] == now[key] for key in ("patterns", "preset", "codec")):
+        with_own_bases = [name for name in differing if saved[name] and isinstance(plan.matrices.get(name), EigenPlan)]
+        differing = with_own_bases if any(now["ranks"]) else []
+    if not differing:
         return
-    difference = f"{name} has rank {saved[name] or 'dense'} in the checkpoint and {now.get(name, 'dense')} now."
-    if facts["ranks_from"] is not None:
+    name = differing[0]
+    difference = f"{name} has rank {saved[name] or 'dense'} in the checkpoint and {ranks.get(name, 'dense')} now."
+    if then is not None:
         raise LowRankError(
-            f"{difference} Ranks are fixed for a run: use the settings that it began with, or load the weights only."
+            f"{difference} That is fixed for a run. Use the settings that it began with, of which 'bits' may change."
         )
     if world_rank() == 0:  # It does not say which settings it was made with.
         warnings.warn(f"{difference} The run goes on with the checkpoint's ranks.", stacklevel=1)
@@ -124,8 +139,9 @@ def _check_ranks(now: dict[str, int], saved: dict[str, int], facts: Facts) -> No
 
 def _what_decides_ranks(engine: Engine) -> Facts:
     settings = engine.settings
+    first = settings.budget(engine.layout.gradient_dtype.itemsize)
     return {
-        "bits": engine.plan.budget,
+        "bits": f"{settings.bits} from {first}" if isinstance(settings.bits, str | tuple) else first,
         "ranks": [settings.rank, settings.embedding_rank],
         "refresh": [settings.refresh_every, settings.embedding_refresh_every],
         "patterns": [list(settings.compress), list(settings.dense)],
@@ -152,6 +168,7 @@ def _stored_stats(stats: Stats) -> Facts:
         "dense_bytes": stats.dense_bytes,
         "grad_norm": stats.grad_norm,
         "captured": stats.captured,
+        "budgets": stats.budgets,
     }
 
 
@@ -166,6 +183,7 @@ def _read_stats(stored: Facts) -> Stats:
         dense_bytes=stored["dense_bytes"],
         grad_norm=stored["grad_norm"],
         captured=stored["captured"],
+        budgets={int(step): bits for step, bits in stored["budgets"].items()},
     )
 
 

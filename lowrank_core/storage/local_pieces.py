@@ -95,7 +95,6 @@ def fill_local(engine: Engine, pieces: Sequence[Piece], facts: Sequence[Facts], 
         terms = [assemble(parts_in(by_node[node], name, field), span, like) for node in nodes]
         return terms[0] if len(terms) == 1 else torch.stack(terms).mean(0)
 
-    local.syncs.abandon()
     for shard, fields in engine.fields().items():
         for field, (span, values) in fields.items():
             values.copy_(mean(shard.name, field, span, values))

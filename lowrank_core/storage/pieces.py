@@ -7,7 +7,7 @@ any later layout can put together what it needs from whichever pieces it can rea
 import json
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -25,7 +25,7 @@ from lowrank_core.spans import Span
 from lowrank_core.strategies.local_steps.strategy import LocalSteps
 
 from . import migrations
-from .facts import Facts, describe, restore_facts, saved_places, saved_settings, saved_step
+from .facts import Facts, describe, has_new_budget, restore_facts, saved_places, saved_settings, saved_step
 from .local_pieces import fill_local, save_local
 from .other_state import load_other_state, save_other_state
 from .parts import Piece, assemble, covers, part, parts_in, require_cover
@@ -45,7 +45,7 @@ def save_piece(binding: Binding, is_for_a_state_dict: bool = False) -> Piece:
     Under DDP, the state dict of a node's first rank has the node's whole state, but for what a run can do without.
     """
     engine = binding.engine
-    facts, topology, is_local = describe(engine), engine.layout.topology, isinstance(engine.strategy, LocalSteps)
+    facts, topology, is_local = describe(binding), engine.layout.topology, isinstance(engine.strategy, LocalSteps)
     facts["has_whole_state"] = is_for_a_state_dict and engine.mirror is not None and topology.local_rank == 0
     facts["frozen"], tensors = save_other_state(binding)
     if isinstance(engine.strategy, LocalSteps):
@@ -93,19 +93,31 @@ def load_pieces(binding: Binding, pieces: Sequence[Piece]) -> None:
     differs = any(gather_json((settings, places) != (binding.engine.settings, binding.places) or not binding.is_open))
     if differs or any(gather_json(version < FORMAT_VERSION)):
         abandon_any_step(binding)
-    with binding.trying(settings, places) if differs else nullcontext():
+    is_new_budget = has_new_budget(binding.engine, facts[0])
+    bits = None if is_new_budget else facts[0]["bits"]
+    go = partial(_begin_to_fill, binding, bits)
+    with binding.trying(settings, places, bits, is_new_budget) if differs else nullcontext():
         if isinstance(binding.engine.strategy, LocalSteps):
-            fill_local(binding.engine, pieces, facts, partial(abandon_any_step, binding))
+            fill_local(binding.engine, pieces, facts, go)
         else:
-            _fill(binding, migrations.fit_to(binding.engine.layout, pieces, version), facts)
+            _fill(binding.engine, migrations.fit_to(binding.engine.layout, pieces, version), facts, go)
     load_other_state(binding, pieces, facts)
+    if is_new_budget:
+        binding.budget.follow_new_settings()
     binding.engine.state_changed()
     if settings != binding.given_settings and world_rank() == 0:
         logger.info("lowrank goes on with the checkpoint's rule, %s. To switch, load the weights only.", settings.rule)
 
 
-def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> None:
-    engine = binding.engine
+def _begin_to_fill(binding: Binding, bits: float | None) -> None:
+    """Collective. All ranks know by now that they have what they need."""
+    abandon_any_step(binding)
+    if isinstance(binding.engine.strategy, LocalSteps):
+        binding.engine.strategy.syncs.abandon()
+    binding.budget.resume(bits)
+
+
+def _fill(engine: Engine, pieces: Sequence[Piece], facts: Sequence[Facts], go: Callable[[], None]) -> None:
     shares = [(shard, field, *share) for shard, fields in engine.fields().items() for field, share in fields.items()]
     unsent = [share for share in shares if is_unsent(share[1])]
     with on_every_rank():
@@ -120,7 +132,7 @@ def _fill(binding: Binding, pieces: Sequence[Piece], facts: Sequence[Facts]) -> 
             for node, its_pieces in by_node.items()
             if all(covers(parts_in(its_pieces, shard.name, field), span) for shard, field, span, _ in unsent)
         ]
-    abandon_any_step(binding)
+    go()
     mine, weight = _inherit_residuals(engine, readable, facts[0]["nodes"])
 
     for shard, field, span, values in shares:

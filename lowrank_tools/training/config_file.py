@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
+from lowrank_core.deepspeed_config import with_planned_values
 
 _PLAIN_KEY = re.compile(r"[\w.$/#-]+")
 
@@ -35,7 +36,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise LowRankError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Correct it.") from None
     if not isinstance(config, dict) or not config:
         raise LowRankError(f"The config {path} is empty, or not a JSON object. Start from a file in configs/.")
-    return config
+    return with_planned_values(config)
 
 
 def _refuse_odd_keys(config: Any, path: Path) -> None:
@@ -45,8 +46,9 @@ def _refuse_odd_keys(config: Any, path: Path) -> None:
 
 
 def without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    """ "auto" asks the training script to choose, and so does a missing key."""
-    return {k: without_auto(v) if isinstance(v, dict) else v for k, v in config.items() if v != "auto"}
+    """ "auto" asks the training script to choose, and so does a missing key. Only for 'bits' is it lowrank's own."""
+    kept = {key: value for key, value in config.items() if value != "auto" or key == "bits"}
+    return {key: without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def section(config: dict[str, Any], key: str) -> dict[str, Any]:

@@ -221,4 +221,5 @@ class Loop:
         if self._recipe.setup.dense:
             return row | dict.fromkeys(["bytes_sent", "dense_bytes"], round(self.step * self._all_reduce_bytes))
         with_captured = self.step % metrics.CAPTURED_EVERY == 0 or self.step == self._recipe.steps
-        return row | {"waiting_seconds": self._waiting_seconds} | metrics.from_stats(optimizer.stats, with_captured)
+        row |= {"waiting_seconds": self._waiting_seconds}
+        return row | optimizer.meter.row(optimizer.stats, with_captured, reader="lowrank train")

@@ -23,7 +23,8 @@ def upgrade(piece: Piece) -> Piece:
     facts["updates"] = {name: steps - facts["missed"].get(name, 0) for name in names}
     facts["rule"] = "muon" if facts["muon"] else "adam"
     facts["rules"] = {name: "muon" if name in facts["muon"] else "adam" for name in names}
-    facts |= {"frozen": {}, "changing_buffers": [], "rank": None, "has_whole_state": False}
+    facts |= {"frozen": {}, "changing_buffers": [], "rank": None, "has_whole_state": False, "bits": None}
+    facts["stats"]["budgets"] = {}
     if facts["ranks_from"]:
         facts["ranks_from"] = _ranks_from(facts["ranks_from"])
     if "local" in facts:

@@ -48,6 +48,10 @@ class CompressedBatch(ABC):
     @abstractmethod
     def replicated_state(self) -> list[Tensor]: ...
 
+    def adopt_plan(self) -> None:
+        """Go on with the plan of another budget. Collective in the node."""
+        self.plan = self._parts.plan.matrices[self.shards[0].name]
+
     def search(self, task: Task) -> BasisSearch | None:
         return None
 

@@ -17,6 +17,7 @@ from lowrank_core.method.equalize import equalizer
 from lowrank_core.method.momentum import Momentum
 from lowrank_core.method.projection import BASES, ENERGIES, LEFT, RIGHT
 from lowrank_core.method.refresh import orthonormalize, seeded_normal
+from lowrank_core.method.resize import resize_basis
 from lowrank_core.planning.matrix_plans import MatrixPlan
 from lowrank_core.planning.schedule import Clock, Schedule
 from lowrank_core.rules.cores import Cores
@@ -110,6 +111,16 @@ class Compressor(ABC):
         left = {BASES[LEFT]: (plan.rows, plan.rank), ENERGIES[LEFT]: (plan.rows,)}
         right = {BASES[RIGHT]: (plan.columns, plan.rank), ENERGIES[RIGHT]: (plan.columns,)}
         return left | right | {CAPTURED: (1,)}
+
+    def resized(self, owned: State, rank: int) -> State:
+        """Return its fields that depend on the rank, at another one."""
+        return {
+            name: resize_basis(owned[name], self._normal(f"{name} at {rank}", owned[name].shape[1], rank))
+            for name in BASES
+        }
+
+    def adopt(self, plan: MatrixPlan, state: NodeState) -> None:
+        self._plan, self._state = plan, state
 
     def search(self, rows: Rows, task: Task) -> BasisSearch | None:
         return None

@@ -11,6 +11,7 @@ from lowrank_core.comm.collectives import reduce_scatter, size
 from lowrank_core.engine.parts import Parts
 from lowrank_core.engine.poll import NO_BALLOT, Ballot, Poll
 from lowrank_core.engine.strategy import Attempt
+from lowrank_core.links.gauge import Reading
 from lowrank_core.links.message import Message
 from lowrank_core.method.norm_sketch import CountSketch, Hashes
 from lowrank_core.spans import pad_to, round_up
@@ -52,6 +53,11 @@ class Exchange(Attempt):
         self.dense_means: dict[DenseBatch, Tensor] = {}
         self._norm = CountSketch(layout.hashes, parts.workspace.dtype)
         self.messages: dict[CompressedBatch, Message] = {}
+
+    @property
+    def reading(self) -> Reading | None:
+        reply = self._poll.messages[-1].reply
+        return reply and reply.reading
 
     def send_early(self, chunk: int) -> None:
         self._poll.link.start(self._project(chunk, NO_BALLOT), chunk)

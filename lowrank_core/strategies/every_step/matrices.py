@@ -41,7 +41,22 @@ class MatrixBatch(CompressedBatch):
         self.state = NodeState(len(shards), update.shapes(plan) | kind.shapes(plan), workspace, turn)
         self.compressor = kind(names, plan, parts.settings, self.state, self._gradient_blocks, workspace)
         self._update = update(shards, self.state, self._blocks([each.weight for each in self._spans]), parts)
-        self.states = [self.state, *self._update.own_states]
+        self._turn = turn
+
+    @property
+    def states(self) -> list[NodeState]:
+        return [self.state, *self._update.own_states]
+
+    def adopt_plan(self) -> None:
+        """The residual, and a rule's dense moments, do not depend on the rank."""
+        old_rank = self.plan.rank
+        super().adopt_plan()
+        if (plan := self.plan).rank != old_rank:
+            owned, shapes = self.state.collect(), self._update.shapes(plan) | self.compressor.shapes(plan)
+            self.state = NodeState(len(self.shards), shapes, self._workspace, self._turn)
+            self.state.keep(owned | self.compressor.resized(owned, plan.rank) | self._update.resized(owned, plan.rank))
+        self.compressor.adopt(plan, self.state)
+        self._update.adopt(plan)
 
     def search(self, task: Task) -> BasisSearch | None:
         return self.compressor.search(self._gradient_rows, task)

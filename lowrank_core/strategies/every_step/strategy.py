@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean
 
@@ -37,7 +38,9 @@ class EveryStep(Strategy):
         plan, workspace = parts.plan, parts.workspace
         self.link = self.step_link = parts.new_link(CHANNELS if parts.layout.topology.nodes > 1 else 0)
         by_name, infos = {shard.name: shard for shard in parts.shards}, [shard.info for shard in _in_model_order(parts)]
-        batches = chunks.make_batches(infos, plan, parts.roles)
+        kinds = {name: (parts.roles[name], matrix) for name, matrix in plan.matrices.items()}
+        first_plan = replace(parts.first_plan, matrices=plan.matrices | parts.first_plan.matrices)
+        batches = chunks.make_batches(infos, first_plan, kinds)
         self.matrices: list[CompressedBatch] = []
         with workspace.arithmetic(exact=True):
             for members in batches:
@@ -47,15 +50,12 @@ class EveryStep(Strategy):
         self.dense = [DenseBatch(shards, parts) for shards in _dense_batches(parts)]
         self.batches: list[CompressedBatch | DenseBatch] = [*self.matrices, *self.dense]
 
-        count = chunks.chunk_count(plan) if self.link.nodes > 1 else 1
+        count = chunks.chunk_count(first_plan) if self.link.nodes > 1 else 1
         self.chunks = [[self.matrices[i] for i in chunk.batches] for chunk in chunks.cut(infos, batches, count)]
         if not any(batch.searches_bases for batch in self.matrices):
             self.early_chunks = [frozenset(s.name for b in chunk for s in b.shards) for chunk in self.chunks[:-1]]
         self.limits_spikes = bool(self.matrices) and parts.settings.residual
-
-        kind = self.matrices[0].schedule if self.matrices else Schedule
-        missed = [self._role(batch.shards).missed for batch in self.matrices]
-        self.schedule = kind([(batch.plan, len(batch.shards)) for batch in self.matrices], plan.fixed_bytes, missed)
+        self.schedule = self._new_schedule()
 
         folds = [0, *accumulate(batch.folds for batch in self.matrices)]
         numels = [matrix.numel for matrix in plan.matrices.values()]
@@ -77,7 +77,7 @@ class EveryStep(Strategy):
 
     def apply(self, update: Update) -> None:
         exchange: Exchange = update.attempt
-        stats = self.parts.stats
+        stats, self.link.gauge.agreed = self.parts.stats, exchange.reading
         for batch, task in exchange.tasks.items():
             stats.refreshes += 0 if task.side is None else len(batch.shards)
             if any(shard not in update.unused for shard in batch.shards):
@@ -99,6 +99,15 @@ class EveryStep(Strategy):
             with phase("check replicas"):
                 self._check_replicas()
         self.parts.share_weights()
+        self.parts.after_step()
+
+    def adopt_plan(self) -> None:
+        clocks = self.clocks()
+        with self.parts.workspace.arithmetic(exact=True):
+            for batch in self.matrices:
+                batch.adopt_plan()
+        self.schedule = self._new_schedule()
+        self.resume_clocks(clocks)
 
     def count_bytes(self, sent: Counter[str]) -> None:
         stats, share, gathers = (
@@ -133,6 +142,11 @@ class EveryStep(Strategy):
             tensors += [shard.weight() for shard in parts.shards]
             tensors += parts.masters.remainders.values()
         return tensors
+
+    def _new_schedule(self) -> Schedule:
+        kind = self.matrices[0].schedule if self.matrices else Schedule
+        missed = [self._role(batch.shards).missed for batch in self.matrices]
+        return kind([(batch.plan, len(batch.shards)) for batch in self.matrices], self.parts.plan.fixed_bytes, missed)
 
     def _role(self, batch: Sequence[Shard]) -> Role:
         return self.parts.roles[batch[0].name]

@@ -134,7 +134,27 @@ class LocalSteps(Strategy):
             while self._syncs_owed:
                 self._syncs_owed -= 1
                 self.syncs.advance(self.parts.stats)
-            self.parts.share_weights()
+                self.parts.share_weights()
+                self.parts.after_step()
+
+    def adopt_plan(self) -> None:
+        assert isinstance(self.parts.plan, SyncPlan)
+        if self._shows_shared:
+            self.syncs.abandon()
+        elif self.syncs.in_flight:
+            self.take_own_weights_back()
+            with self.parts.workspace.arithmetic():
+                self._before_weights_are_used()
+                self.syncs.land_all(self.parts.stats)
+                self.parts.share_weights()
+        self.plan = self.parts.plan
+        self.syncs.adopt(self.plan)
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        if self._syncs_owed and not self.is_level:
+            self.take_own_weights_back()
+            self.end_step(was_applied=False)
 
     def fields(self) -> dict[Shard, Fields]:
         states = {shard: state for update in self._updates for shard, state in update.state.items()}
@@ -153,8 +173,7 @@ class LocalSteps(Strategy):
     @torch.no_grad()
     def synchronize(self) -> None:
         self.take_own_weights_back()
-        if self._syncs_owed and not self.is_level:
-            self.end_step(was_applied=False)
+        self.catch_up()
         if self.is_level:
             return
         with self.parts.workspace.arithmetic():

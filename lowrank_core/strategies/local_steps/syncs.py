@@ -56,7 +56,8 @@ class Sync:
     """Those that were known to change when it left. The first part's syncs carry them."""
     own_buffers: Tensor | None = None
     transfer: Transfer | None = None
-    """It is None if the outcome came from a checkpoint."""
+    message: Message | None = None
+    """Both are None if the outcome came from a checkpoint."""
     replaced: set[str] = field(default_factory=set)
     """Parameters that have been given other weights since."""
 
@@ -90,10 +91,19 @@ class Syncs:
             with phase("send sync"):
                 self.in_flight.append(self._leave(self._plan.index_after(self.steps), part, turn, stats))
 
-    def finish(self, stats: Stats) -> None:
-        """Collective. Lands all that is in flight, and then gives every node the mean of all nodes' weights."""
+    def land_all(self, stats: Stats) -> None:
         while self.in_flight:
             self._land(self.in_flight.popleft(), stats)
+
+    def adopt(self, plan: SyncPlan) -> None:
+        """Its parts overlap the old ones, so a sync that was still in flight would count some deltas twice."""
+        assert not self.in_flight
+        self._plan, self.limits = plan, DeltaLimits(plan.parts)
+        self.limits.resume(None)
+
+    def finish(self, stats: Stats) -> None:
+        """Collective. Lands all that is in flight, and then gives every node the mean of all nodes' weights."""
+        self.land_all(stats)
         if self._buffers.names:  # An empty sync tells all nodes which buffers the first part's has to carry.
             self._take_buffers(self._leave(0, [], 0, stats))
         for index, part in enumerate(self._plan.whole_parts()):
@@ -166,7 +176,7 @@ class Syncs:
             differ = highest != -negated_lowest
             return Outcome(by_node[::2], by_node[1::2], differ, shares, last_used, changed_anywhere, first_buffers)
 
-        return Sync(self.steps, part, packed, wait, self.changing_buffers, own_buffers, transfer)
+        return Sync(self.steps, part, packed, wait, self.changing_buffers, own_buffers, transfer, message)
 
     def _header(self, name: str, news: list[float], norm: Tensor, limit: Tensor, fingerprint: Tensor) -> Tensor:
         """Nodes get the largest of each entry, so each puts its norm and its limit in a place of its own."""
@@ -180,6 +190,8 @@ class Syncs:
             part = [fragment for fragment in sync.part if fragment.name not in sync.replaced]
             last_used = {fragment.name: int(step) for fragment, step in zip(sync.part, sync.outcome.last_used)}
             self._shared.step(part, self._unpack(sync), idle=self._shared.idle.take_news(last_used))
+        if sync.message is not None and sync.message.reply is not None:
+            self.link.gauge.agreed = sync.message.reply.reading
 
     def _unpack(self, sync: Sync) -> list[Arrived]:
         shares = sync.outcome.shares
