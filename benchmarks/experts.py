@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -92,13 +91,14 @@ def open_results(novels: Path, path: Path) -> Ledger:
 
 
 def _row(results: Ledger, name: str, run: Run, adamw: Run) -> dict[str, object]:
-    comparison = compare(results, run, adamw, SEEDS)
-    layers = torch.tensor([layer for seed in SEEDS for layer in results[replace(run, seed=seed)]["loads"]])
-    loss = fmean(results[replace(run, seed=seed)]["loss"] for seed in SEEDS)
+    """The two ways that lowrank does not ship get one seed."""
+    seeds = SEEDS[:1] if name in list(BASES)[1:] else SEEDS
+    comparison = compare(results, run, adamw, seeds)
+    layers = torch.tensor([layer for seed in seeds for layer in results[replace(run, seed=seed)]["loads"]])
     return {
         "": name,
         "Bits": f"{comparison.bits:.3g}",
-        "Loss": f"{loss:.3f}",
+        "Loss on seed 0": f"{results[run]['loss']:.3f}",
         "Against AdamW": "" if run == adamw else comparison,
         "Busiest expert": f"{layers.amax(1).mean():.2f}",
         "Spread of the load": f"{layers.std(1).mean():.2f}",

@@ -35,7 +35,7 @@ def beside_the_paper() -> str:
         rows.append(
             {
                 "Model": model,
-                "AdamW": f"{adamw} / {theirs['dense']['bytes_a_step'] / 1e9:.2f}",
+                "AdamW": f"{adamw} / {4 * theirs['parameters'] / 1e9:.2f}",
                 "TSR-Adam": f"{average:.3f} / {theirs['lowrank']['bytes_a_step'] / 1e9:.3f}",
                 "Its peak": f"{peak:.2f} / {theirs['lowrank']['peak_bytes'] / 1e9:.2f}",
                 "lowrank's defaults": f"{ours['lowrank']['bytes_a_step'] / 1e9:.3f}",

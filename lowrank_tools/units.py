@@ -22,6 +22,21 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
 
 
+def long_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.{int(seconds < 100 * length)}f} {unit}"
+    return duration(seconds)
+
+
+def count(number: float) -> str:
+    for unit in ("", "k", "M", "B"):
+        if number < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}T"
+
+
 def rate(bytes_a_second: float) -> str:
     return size(8 * bytes_a_second).replace("B", "bit/s")
 
@@ -49,6 +64,12 @@ def read_size(text: str) -> float:
     if not (match := re.fullmatch(rf"{_NUMBER}([kKMGT]?)(i?)B\s*", text)):
         raise LowRankError(f"The size {text!r} needs a number and a unit of bytes, such as 80GB.")
     return _within(_scaled(match[1], match[2], match[3]), 1, 1e18, text, "1 B to 1e6 TB")
+
+
+def read_count(text: str) -> float:
+    if not (match := re.fullmatch(rf"{_NUMBER}([kmbgt]?)\s*", text, re.IGNORECASE)):
+        raise LowRankError(f"{text!r} is no number of tokens. Write it as 500k, 4M, 140B or 1.5T.")
+    return _within(_scaled(match[1], match[2].lower().replace("b", "g"), ""), 1, 1e16, text, "1 to 10,000T")
 
 
 def read_duration(text: str) -> float:

@@ -31,6 +31,11 @@ def _discipline(bytes_a_second: float | None, queue_bytes: int) -> str:
     return f"tbf rate {int(8 * bytes_a_second)}bit burst {burst} limit {queue_bytes}"
 
 
+def limit_command(bytes_a_second: float | None) -> str:
+    """Return what limits the sending of the node that runs it."""
+    return f"tc qdisc replace dev {INTERFACE} root {_discipline(bytes_a_second, 8_000_000)}"
+
+
 class Network:
     """Traffic between the ranks of one node stays on its loopback, so only what crosses between nodes is counted."""
 
@@ -73,7 +78,7 @@ class Network:
     def limit(self, bytes_a_second: float | None) -> None:
         """Limit what each node can send."""
         for holder in self._holders:
-            self._run(holder, f"tc qdisc replace dev {INTERFACE} root {_discipline(bytes_a_second, 8_000_000)}")
+            self._run(holder, limit_command(bytes_a_second))
 
     def limit_both_ways(self, node: int, bytes_a_second: float) -> None:
         """Limit one node's link, with queues of half a second."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from lowrank_core.choices import class_of
 from lowrank_core.codecs.codec import Codec
@@ -72,7 +72,7 @@ class Plan:
     def ranks(self) -> dict[str, int]:
         return {name: matrix.rank for name, matrix in self.matrices.items()}
 
-    @property
+    @cached_property
     def average_bytes(self) -> float:
         return self.fixed_bytes + sum(matrix.average_bytes for matrix in self.matrices.values())
 

@@ -1,6 +1,7 @@
 """What one matrix sends under each kind of compression, and the bytes that this takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from lowrank_core.codecs.codec import Codec
@@ -56,7 +57,7 @@ class MatrixPlan:
     def peak_bytes(self) -> int:
         return max(self.sketch_bytes)
 
-    @property
+    @cached_property
     def average_bytes(self) -> float:
         return self.core_bytes + (sum(self.sketch_bytes) - 2 * self.core_bytes) / self.refresh_every
 
@@ -77,7 +78,7 @@ class PublishedPlan(MatrixPlan):
     def peak_bytes(self) -> int:
         return self.core_bytes + 2 * sum(self.sketch_bytes)
 
-    @property
+    @cached_property
     def average_bytes(self) -> float:
         return self.core_bytes + 2 * sum(self.sketch_bytes) / self.refresh_every
 

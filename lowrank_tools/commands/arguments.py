@@ -41,7 +41,7 @@ def share(text: str) -> float:
 def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} must be NAME=VALUE, such as compression=30")
+        raise argparse.ArgumentTypeError(f"{text!r} must be NAME=VALUE, such as bits=0.5")
     try:
         return name, json.loads(value)
     except json.JSONDecodeError:
@@ -49,7 +49,7 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    text = "an optimizer setting, such as compression=30; may be repeated"
+    text = "an optimizer setting, such as bits=0.5; may be repeated"
     parser.add_argument("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help=text)
 
 

@@ -14,10 +14,11 @@ from lowrank_core.spans import ceil_div
 from lowrank_tools import units
 from lowrank_tools.planner import measured, text
 from lowrank_tools.planner.bill import S3_PRICES, Prices, store_bill
-from lowrank_tools.planner.choice import BUSY, Choice, choose
-from lowrank_tools.planner.configs import UsersConfig
-from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload, plan_for
+from lowrank_tools.planner.choice import Choice, choose
+from lowrank_tools.planner.configs import UsersConfig, trainers_arguments
+from lowrank_tools.planner.estimate import DENSE_OVERLAP, Estimate, Hardware, Workload
 from lowrank_tools.planner.shapes import describe_model
+from lowrank_tools.planner.to_the_loss import LARGER_BATCHES, TOKENS_A_PARAMETER, Goal, accumulating, best_dense
 from lowrank_tools.training.backends import DTYPES
 from lowrank_tools.training.config_file import read_config
 
@@ -26,7 +27,7 @@ from .arguments import add_settings, at_least, not_negative, positive, share
 FORMAT_VERSION = 1
 TF32_PACE = 0.5
 """Of tensor cores, against their pace in 16 bits."""
-NODES, TOKENS, DTYPE = 2, 16384, "bf16"
+NODES, TOKENS, DTYPE, STEPS = 2, 16384, "bf16", 10000
 """Where neither a flag nor the config says."""
 MOST_NODES, MOST_DEVICES, MOST_TOKENS = 100_000, 1024, 10**8
 
@@ -49,8 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--link", "a node's rate to the others, or a whole island's, such as 10Gbps or 1.25GB/s", required=True)
     add("--upload", "what a node can send, if that is less than --link")
     add("--round-trip", "between two nodes, or of a request to a store", default="1ms")
-    add("--busy", "the share of the time for which devices are not to wait", type=share, default=BUSY)
-    add("--tokens-per-device", f"in one step (default: the config's, or {TOKENS})", type=tokens)
+    add("--batch", "the tokens of all devices in one step, such as 4M (default: the config's, or several)")
+    add("--tokens-per-device", f"the same for one device (default: {TOKENS})", type=tokens)
+    add("--run-tokens", f"that AdamW would train on, such as 140B (default: {TOKENS_A_PARAMETER} a parameter)")
+    add("--steps", "the same in steps", type=at_least(1))
+    add("--critical-batch", "the batch that costs a fifth more tokens than a small one (default: by the run's tokens)")
+    add("--busy", "choose the fewest tokens that leave devices this share of a step without waiting", type=share)
     add("--sequence-length", "default: the preset's, or at most 2048", type=tokens)
     add("--micro-batch-size", "sequences in one pass (default: the config's, or as many as fit)", type=tokens)
     add("--dtype", f"of weights and gradients (default: the config's, or {DTYPE})", choices=DTYPES)
@@ -65,7 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-link", "between a device and host memory, each way", default="25GB/s")
     add("--kernel-launch", "the host's time for one kernel", default="0.01ms")
     add("--dense-overlap", "the share of a pass that hides AdamW's transfers", type=share, default=DENSE_OVERLAP)
-    add("--steps", "of the run that is priced", type=at_least(1), default=10000)
     add("--device-price", "of a device for an hour", type=not_negative)
     add("--traffic-price", "of a GB between nodes, or from a store", type=not_negative)
     add("--read-price", "of a million reads from a store", type=not_negative, default=S3_PRICES.reads)
@@ -78,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    result, hardware = _plan(args)
-    written = _write_configs(result, args.write_config, hardware) if args.write_config else []
+    result, hardware, config = _plan(args)
+    written = _write_configs(result, config, args.write_config, hardware) if args.write_config else []
     if args.json:
         print(json.dumps(result, indent=2))
         return
@@ -93,8 +97,8 @@ def run(args: argparse.Namespace) -> None:
         f"Assumed for a device: {result['tokens_per_device']:,} tokens a step in sequences of "
         f"{result['sequence_length']:,}, {args.device_tflops:g} TFLOP/s ({args.device_fp64_tflops:g} in fp64), "
         f"{args.device_memory}, activation checkpointing",
-        *("", *text.table(result, args.steps), "", result["verdict"]),
-        *(text.bill(result, args.steps) if "store" in result and result["lowrank"]["fits"] else ()),
+        *("", *text.table(result), "", result["verdict"]),
+        *(text.bill(result) if "store" in result and result["lowrank"]["fits"] else ()),
         *(text.advice(result, hardware) if result["lowrank"]["fits"] and hardware.nodes > 1 else ()),
         *([f"Wrote {path}" for path in written] or ["--write-config FILE writes the DeepSpeed config."]),
     ]
@@ -150,7 +154,8 @@ def predict(args: argparse.Namespace) -> dict[str, Any]:
     return _plan(args)[0]
 
 
-def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
+def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware, dict[str, Any]]:
+    """Return the result, and the config as it is written to a file."""
     theirs = UsersConfig(read_config(args.config) if args.config else {}, dict(args.set))
     are_sites = "store" in theirs.settings
     given = ({"site": "site-1", "founder": "site-1"} if are_sites else {}) | theirs.settings
@@ -159,7 +164,8 @@ def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
         args.dtype or theirs.dtype or DTYPE,
     )
     work, may_batch = _workload(args, theirs, hardware, dtype)
-    choice = choose(work, given, args.busy, not theirs.has_own_recipe, may_batch)
+    choice = choose(work, given, may_batch, args.busy)
+    goal, steps = _goal(args, work), args.steps or STEPS
     if hardware.node_size > 1 and hardware.nodes > 1 and not are_sites:  # The launcher cannot tell of islands.
         choice.settings["node_size"] = hardware.node_size
     if hardware.nodes_a_machine > 1:
@@ -169,12 +175,37 @@ def _plan(args: argparse.Namespace) -> tuple[dict[str, Any], Hardware]:
     config = theirs.rewritten(choice, dtype)
     result = {"format_version": FORMAT_VERSION, "model": args.model, "parameters": work.shape.numel, "dtype": dtype}
     result |= {"active_parameters": work.shape.active, "expert_parallel": work.expert_parallel}
-    result |= {"tokens_per_device": work.tokens, "sequence_length": work.shape.sequence_length}
+    result |= {"tokens_per_device": work.tokens, "sequence_length": work.shape.sequence_length, "steps": steps}
     if are_sites:
         egress = S3_PRICES.egress if args.traffic_price is None else args.traffic_price
         prices = Prices(egress, args.read_price, args.write_price, args.storage_price)
-        result["store"] = store_bill(choice, given, args.steps, prices)
-    return result | _comparison(choice, given, args) | {"notes": theirs.notes, "deepspeed_config": config}, hardware
+        result["store"] = store_bill(choice, given, steps, prices)
+    result |= _comparison(choice, given, goal, args)
+    has_batch = bool(args.batch or args.tokens_per_device or theirs.batch(hardware.devices)[1])
+    result |= {"batch_was_given": has_batch, "batches": _other_batches(choice, given, goal, args)}
+    result |= {"notes": theirs.notes, "deepspeed_config": config, "training_arguments": trainers_arguments(config)}
+    return result, hardware, theirs.for_any_script(config)
+
+
+def _goal(args: argparse.Namespace, work: Workload) -> Goal:
+    if args.run_tokens and args.steps:
+        raise LowRankError("Both --run-tokens and --steps give the length of the run. Leave one out.")
+    tokens = units.read_count(args.run_tokens) if args.run_tokens else TOKENS_A_PARAMETER * work.shape.active
+    tokens = args.steps * work.batch if args.steps else tokens
+    critical_batch = units.read_count(args.critical_batch) if args.critical_batch else None
+    return Goal(tokens, work.batch, critical_batch, args.device_price, args.traffic_price)
+
+
+def _other_batches(choice: Choice, given: dict[str, Any], goal: Goal, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return the same comparison with more accumulation on both sides."""
+    rows = []
+    for times in (1, *LARGER_BATCHES[:4]) if choice.fits else ():
+        work = accumulating(choice.work, times)
+        ours = choose(work, given, False, args.busy) if times > 1 else choice
+        dense = best_dense(work, args.dense_overlap)
+        run = goal.of_lowrank(ours) | {"bits": ours.bits, "local_steps": (given | ours.settings).get("local_steps")}
+        rows.append({"lowrank": run, "dense": goal.reached_by(dense.work, dense.estimate)})
+    return rows
 
 
 def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware, dtype: str) -> tuple[Workload, bool]:
@@ -183,6 +214,15 @@ def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware,
     shape = replace(shape, sequence_length=args.sequence_length or shape.sequence_length)
     micro_batch, sequences = theirs.batch(hardware.devices)
     micro_batch = args.micro_batch_size or micro_batch
+    if args.batch and args.tokens_per_device:
+        raise LowRankError("Both --batch and --tokens-per-device give the batch. Leave one out.")
+    if args.batch:
+        sequences = _round_count(units.read_count(args.batch) / hardware.devices / shape.sequence_length)
+        if not 1 <= sequences <= MOST_TOKENS / shape.sequence_length:
+            raise LowRankError(
+                f"--batch {args.batch} gives each of {hardware.devices} devices {sequences:,} sequences of "
+                f"{shape.sequence_length:,} tokens. It is in tokens: give each from one sequence to {MOST_TOKENS:,}."
+            )
     tokens = args.tokens_per_device or (sequences or 0) * shape.sequence_length or max(TOKENS, shape.sequence_length)
     accumulation = ceil_div(tokens, shape.sequence_length * (micro_batch or 1))
     degree, ranks = args.expert_parallel, math.gcd(hardware.node_size, *hardware.machines)
@@ -194,36 +234,38 @@ def _workload(args: argparse.Namespace, theirs: UsersConfig, hardware: Hardware,
     return Workload(shape, tokens, DTYPES[dtype].itemsize, hardware, accumulation, degree), micro_batch is None
 
 
-def _comparison(choice: Choice, given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    work, ours, hardware = choice.work, choice.estimate, choice.work.hardware
-    (dense, across_nodes), settings = _best_dense(work, args.dense_overlap), read_settings(given | choice.settings)
-    bits = 8 * plan_for(work.shape, given | choice.settings, work.element_size).average_bytes / work.shape.numel
+def _round_count(sequences: float) -> int:
+    """Keep three binary digits, so that it splits into micro-batches. For most clusters, 4M then means 2^22."""
+    unit = 2 ** max(0, round(sequences).bit_length() - 3)
+    return round(sequences / unit) * unit
+
+
+def _comparison(choice: Choice, given: dict[str, Any], goal: Goal, args: argparse.Namespace) -> dict[str, Any]:
+    work, ours, hardware, bits = choice.work, choice.estimate, choice.work.hardware, choice.bits
+    dense, settings = best_dense(work, args.dense_overlap), read_settings(given | choice.settings)
     recipe = {"stage": choice.stage, "settings": dict(args.set) | choice.settings, "bits": bits}
     recipe |= {"micro_batch": work.micro_batch, "accumulation": work.accumulation}
     nearest = measured.nearest(settings.rule, settings.local_steps, hardware.nodes, bits)
     tighter = measured.next_tighter(nearest, bits)
     loss = nearest._asdict() | {"tighter": tighter and tighter._asdict()}
-    is_better = dense.seconds >= text.WORTHWHILE * ours.seconds or not hardware.holds(dense)
+    runs = {"lowrank": goal.of_lowrank(choice), "dense": goal.reached_by(dense.work, dense.estimate)}
+    runs["accumulating"] = goal.of_best_batch(dense, args.dense_overlap)
+    gain = runs["accumulating"]["seconds"] / runs["lowrank"]["seconds"]
     return {
         "lowrank": _figures(ours, hardware, args) | recipe,
-        "dense": _figures(dense, hardware, args) | {"sharded_across_nodes": across_nodes},
-        "speed_up": dense.seconds / ours.seconds,
-        "helps": hardware.nodes > 1 and choice.fits and is_better,
-        "verdict": text.verdict(ours, dense, hardware, args.busy),
+        "dense": _figures(dense.estimate, hardware, args) | {"sharded_across_nodes": dense.is_across_nodes},
+        "speed_up": dense.estimate.seconds / ours.seconds,
+        "to_the_loss": runs | {"speed_up": gain},
+        "helps": hardware.nodes > 1 and choice.fits and (gain >= text.WORTHWHILE or not runs["dense"]["fits"]),
+        "verdict": text.verdict(ours, runs, hardware),
         "loss": loss | {"beyond": measured.beyond(settings.local_steps, hardware.nodes, bits)},
     }
 
 
-def _best_dense(work: Workload, overlap: float) -> tuple[Estimate, bool]:
-    """The simplest AdamW that fits, if need be in smaller micro-batches, and whether it is sharded across nodes."""
-    frugal = replace(work, accumulation=work.accumulation * work.micro_batch)
-    layouts = [(each.dense(across, overlap), across) for across in (False, True) for each in (work, frugal)]
-    return next((layout for layout in layouts if work.hardware.holds(layout[0])), layouts[-1])
-
-
 def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -> dict[str, Any]:
-    device_hours = args.steps * estimate.seconds / 3600 * hardware.devices
-    gigabytes = args.steps * estimate.sent_by_all / 1e9
+    steps = args.steps or STEPS
+    device_hours = steps * estimate.seconds / 3600 * hardware.devices
+    gigabytes = steps * estimate.sent_by_all / 1e9
     return {
         "bytes_a_step": round(estimate.sent),
         "bytes_with_headers": round(estimate.sent_with_headers),
@@ -241,9 +283,9 @@ def _figures(estimate: Estimate, hardware: Hardware, args: argparse.Namespace) -
     }
 
 
-def _write_configs(result: dict[str, Any], path: Path, hardware: Hardware) -> list[Path]:
+def _write_configs(result: dict[str, Any], config: dict[str, Any], path: Path, hardware: Hardware) -> list[Path]:
     """Sites get one each, which differ in the site's name."""
-    configs = {path: result["deepspeed_config"]}
+    configs = {path: config}
     if hardware.are_sites:
         sites = [f"site-{number}" for number in range(1, hardware.nodes + 1)]
         configs = {path.with_stem(f"{path.stem}-{site}"): _for_site(configs[path], site) for site in sites}

@@ -11,7 +11,7 @@ from lowrank_tools.report.page import render_page
 COLUMNS = (
     "step", "seconds", "tokens", "loss", "valid_loss", "lr", "grad_norm", "bytes_sent", "dense_bytes", "bytes_cores",
     "bytes_refresh", "bytes_dense", "bytes_control", "bytes_gathers", "refreshes", "skipped_steps", "repairs",
-    "bytes_deltas", "tokens_per_second", "waiting_seconds", "sites",
+    "bytes_deltas", "tokens_per_second", "waiting_seconds", "sites", "run_step", "bits", "link_mbits", "link_headroom",
 )  # fmt: skip
 EXCEL_ROWS = 1_048_576
 

@@ -1,28 +1,24 @@
-"""Chooses the least compression that keeps the devices busy, and the simplest layout that fits."""
+"""Chooses the budget and the rule that reach the loss soonest, and the simplest layout that fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lowrank_core import LowRankError
-from lowrank_core.planning.budget import DEFAULT_BITS_PER_PARAMETER
 from lowrank_core.settings import MOST_LOCAL_STEPS, read_settings
 
-from .estimate import Estimate, Workload
+from . import measured
+from .estimate import Estimate, Workload, plan_for
 
-BUSY = 0.9
-"""The share of a step in which the devices do not wait for another node."""
-COMPRESSIONS = [round(step * 10**power) for power in range(5) for step in (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)]
-MOST_BITS, FEWEST_BITS = DEFAULT_BITS_PER_PARAMETER, 0.32
+BITS = (1.07, 0.9, 0.75, 0.64, 0.53, 0.45, 0.38, 0.32)
 """Of an exchange at every step. Neither more nor fewer have been measured on the panel."""
-MOST_LOCAL_BITS = 0.23
+LOCAL_BITS = [step / 10**power for power in (3, 4, 5) for step in (240, 200, 160, 130, 100, 80, 64, 50, 40, 32)]
 BITS_A_SYNC, FEWEST_LOCAL_STEPS = 0.32, 10
 """Local steps are as many as leave each sync this many bits a parameter."""
-MUON_MAY_COST = 1.1
-"""In time. It has saved about a tenth of the tokens."""
-EIGEN_MAY_COST = 1.2
-"""In time, over the rule "adam", which has needed at least a fifth more tokens."""
-AS_FAST = 1.02
+AS_FAST = 1.01
+"""A smaller budget has to gain more than this."""
+LITTLE_WAITING = 0.1
 ROOM_FOR_MICRO_BATCHES = 0.8
 """They grow only while they leave this share of the memory in use, or less."""
 _FIXES_THE_BUDGET = ("bits", "compression", "rank", "embedding_rank", "wire_bits", "preset")
@@ -36,77 +32,94 @@ class Choice(NamedTuple):
     stage: int
     work: Workload
     estimate: Estimate
+    bits: float
+    tokens: float
+    """Those that it needs for AdamW's loss, as a multiple of AdamW's."""
 
     @property
     def fits(self) -> bool:
         return self.work.hardware.holds(self.estimate)
 
+    @property
+    def seconds_to_the_loss(self) -> float:
+        """Return the time in which it learns what AdamW learns in one step."""
+        return self.estimate.seconds * self.tokens
 
-def choose(work: Workload, given: Settings, busy: float, may_use_muon: bool, may_batch: bool) -> Choice:
-    """What the user has `given` is kept. If no budget keeps the devices busy, it is the fastest one."""
+
+def choose(work: Workload, given: Settings, may_batch: bool, busy: float | None = None) -> Choice:
+    """What the user has `given` is kept. With `busy`, it is the first choice that waits so little, if there is one."""
     read_settings(given)
-    choices, errors = [], []
-    for budget in _budgets(work, given):
+    best: Choice | None = None
+    too_large, errors = [], []
+    for chosen in _candidates(work, given):
+        if "local_steps" in chosen and busy is None and best is not None and not _is_held_up(best):
+            break
         try:
-            choice = _with_rule(work, given, budget, may_use_muon, may_batch)
+            if best is not None and busy is None and _least_seconds(work, given | chosen) >= best.seconds_to_the_loss:
+                continue
+            choice = _with_layout(work, given, chosen, may_batch)
         except LowRankError as error:  # The model cannot reach this budget, or a setting rules it out.
             errors.append(error)
             continue
-        if choice.fits and choice.estimate.busy >= busy:
+        if not choice.fits:
+            too_large.append(choice)
+            if "local_steps" in chosen:  # Their memory does not fall with the budget.
+                break
+        elif busy is not None and choice.estimate.waiting_seconds <= (1 - busy) * choice.estimate.seconds:
             return choice
-        choices.append(choice)
-        if not choice.fits and "local_steps" in choice.settings:  # Their memory does not fall with the budget.
-            break
-    if not choices:
+        elif best is None or AS_FAST * choice.seconds_to_the_loss < best.seconds_to_the_loss:
+            best = choice
+    if best is None and not too_large:
         raise errors[0]
-    fitting = [choice for choice in choices if choice.fits]
-    if not fitting:
-        return min(choices, key=lambda choice: choice.estimate.memory)
-    fastest = min(choice.estimate.seconds for choice in fitting)
-    return next(choice for choice in fitting if choice.estimate.seconds <= AS_FAST * fastest)
+    return best or min(too_large, key=lambda choice: choice.estimate.memory)
 
 
-def _budgets(work: Workload, given: Settings) -> Iterator[Settings]:
-    """From the lowest loss to the highest."""
+def _candidates(work: Workload, given: Settings) -> Iterator[Settings]:
+    """They come about in the order of their cost in tokens. The rule "adam" has a lighter step and less state."""
+    at_every_step = not given.keys() & {"local_steps", "store"}
+    rules: list[Settings] = [{}, {"rule": "adam"}] if read_settings(given).rule == "eigen" else [{}]
+    rules = [{}] if "rule" in given else rules
     if work.hardware.nodes == 1 or given.keys() & set(_FIXES_THE_BUDGET):
-        yield {"local_steps": FEWEST_LOCAL_STEPS} if "store" in given and "local_steps" not in given else {}
+        for rule in rules:
+            yield rule | (
+                {"local_steps": FEWEST_LOCAL_STEPS} if "store" in given and "local_steps" not in given else {}
+            )
         return
-    bits = {compression: 8 * work.element_size / compression for compression in COMPRESSIONS}
-    if not given.keys() & {"local_steps", "store"}:
-        yield from ({"compression": each} for each in bits if FEWEST_BITS <= bits[each] <= MOST_BITS)
-    for compression in (each for each in bits if bits[each] <= MOST_LOCAL_BITS):
-        local_steps = FEWEST_LOCAL_STEPS * max(1, round(BITS_A_SYNC / bits[compression] / FEWEST_LOCAL_STEPS))
+    if at_every_step:
+        yield from ({"bits": bits} | rule for rule in rules for bits in BITS)
+    for bits in LOCAL_BITS:
+        local_steps = FEWEST_LOCAL_STEPS * max(1, round(BITS_A_SYNC / bits / FEWEST_LOCAL_STEPS))
         if "local_steps" in given:
-            yield {"compression": compression}
+            yield {"bits": bits}
         elif local_steps <= MOST_LOCAL_STEPS:
-            yield {"compression": compression, "local_steps": local_steps}
+            yield {"bits": bits, "local_steps": local_steps}
     yield {}
 
 
-def _with_rule(work: Workload, given: Settings, budget: Settings, may_use_muon: bool, may_batch: bool) -> Choice:
-    plain = _with_layout(work, given, budget, may_batch)
-    if "rule" in given:
-        return plain
-    if read_settings(given | budget).rule == "eigen":
-        try:
-            lighter = _with_layout(work, given, budget | {"rule": "adam"}, may_batch)
-        except LowRankError:  # Its ranks cannot go as low as the budget.
-            return plain
-        is_worth_it = plain.fits and plain.estimate.seconds <= EIGEN_MAY_COST * lighter.estimate.seconds
-        return plain if is_worth_it or not lighter.fits else lighter
-    if not may_use_muon or "local_steps" not in given | budget:
-        return plain
-    muon = _with_layout(work, given, budget | {"rule": "muon"}, may_batch)
-    is_worth_it = muon.fits and muon.estimate.seconds <= MUON_MAY_COST * plain.estimate.seconds
-    return muon if is_worth_it else plain._replace(settings=plain.settings | {"rule": "adam"})
+def _is_held_up(choice: Choice) -> bool:
+    """Local steps are for a link that is in the way. Where it is not, a lighter step is had from AdamW."""
+    is_squeezed = choice.settings.get("bits", BITS[0]) < BITS[0]
+    return is_squeezed or choice.estimate.waiting_seconds > LITTLE_WAITING * choice.estimate.seconds
+
+
+def _tokens(work: Workload, settings: Settings, bits: float) -> float:
+    chosen = read_settings(settings)
+    return measured.tokens_needed(chosen.rule, chosen.local_steps, work.hardware.nodes, bits)
+
+
+def _least_seconds(work: Workload, settings: Settings) -> float:
+    """Return a bound on the time to the loss. It takes no plan, and so is quick."""
+    return work.pass_seconds * _tokens(work, settings, read_settings(settings).budget(work.element_size) or math.inf)
 
 
 def _with_layout(work: Workload, given: Settings, chosen: Settings, may_batch: bool) -> Choice:
     """Stage 3 on single devices would gather weights over the slow link."""
     stages = (2, 3) if work.hardware.node_size > 1 else (2,)
     offloads: list[Settings] = [{}] if "offload" in given else [{}, {"offload": True}]
+    bits = plan_for(work.shape, given | chosen, work.element_size).planned_bits
+    tokens = _tokens(work, given | chosen, bits)
     for stage, settings in ((stage, chosen | offload) for offload in offloads for stage in stages):
-        choice = Choice(settings, stage, work, work.lowrank(f"zero{stage}", given | settings))
+        choice = Choice(settings, stage, work, work.lowrank(f"zero{stage}", given | settings), bits, tokens)
         if choice.fits:
             return _with_larger_micro_batches(choice, given) if may_batch else choice
     return choice

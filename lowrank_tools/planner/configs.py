@@ -4,9 +4,10 @@ import copy
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.deepspeed_config import MUON_NAME, NAME, lookup, refused_keys
+from lowrank_core.deepspeed_config import MUON_NAME, NAME, PLANNED, lookup, refused_keys, with_planned_values
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, without_adam_keys
 from lowrank_core.groups import GROUP_SETTINGS
+from lowrank_core.settings import Settings
 from lowrank_tools.training.config_file import section, without_auto
 from lowrank_tools.training.models import PRESETS
 
@@ -17,12 +18,28 @@ RATE_AT_WIDTH = PRESETS["7b"].lr, PRESETS["7b"].width
 """Other models start from this rate, times the square root of how much narrower they are."""
 MUON_RATE = 2
 """As a multiple of AdamW's."""
-LOCAL_BETAS = {"adam": [0.8, 0.95], "muon": [0.5, 0.95]}
+LOCAL_BETA1, LOCAL_BETA2 = {"adam": 0.8, "muon": 0.5}, 0.95
+"""The second is for the whole batch. A node sees its share, and so gets a longer one."""
+TRAINERS_NAMES = {
+    MICRO_BATCH: ["per_device_train_batch_size"],
+    ACCUMULATION: ["gradient_accumulation_steps"],
+    "gradient_clipping": ["max_grad_norm"],
+    "bf16.enabled": ["bf16"],
+    "fp16.enabled": ["fp16"],
+    "optimizer.params.lr": ["learning_rate"],
+    "optimizer.params.betas": ["adam_beta1", "adam_beta2"],
+    "optimizer.params.eps": ["adam_epsilon"],
+    "optimizer.params.weight_decay": ["weight_decay"],
+}
+"""What Trainer fills in where a config has "auto". It refuses a number there that differs from its own."""
+_NEW_CONFIG = {"gradient_clipping": 1.0, "bf16": {"enabled": False}}
 _ADAM_TYPES = ("none", "adam", "adamw", NAME.lower())
 
 
 class UsersConfig:
     def __init__(self, config: dict[str, Any], overrides: dict[str, Any]) -> None:
+        self._was_planned = list(section(config, PLANNED))
+        self._overrides, config = overrides, with_planned_values(config)
         self._config, optimizer = config, section(config, "optimizer")
         kind, params = str(optimizer.get("type")).lower(), section(optimizer, "params")
         self.notes: list[str] = []
@@ -44,11 +61,6 @@ class UsersConfig:
         return settings | ({"offload": True} if offloads else {})
 
     @property
-    def has_own_recipe(self) -> bool:
-        """Its hyperparameters, or its script's, were tuned for its rule."""
-        return bool(self._config)
-
-    @property
     def dtype(self) -> str | None:
         """None if it leaves that to the script."""
         flags = {name: lookup(self._config, f"{name}.enabled") for name in ("bf16", "fp16")}
@@ -67,7 +79,7 @@ class UsersConfig:
         return micro, micro if self._config.get(ACCUMULATION) != "auto" else None
 
     def rewritten(self, choice: Choice, dtype: str) -> dict[str, Any]:
-        config, work = copy.deepcopy(self._config) or {"gradient_clipping": 1.0}, choice.work
+        config, work = copy.deepcopy(self._config or _NEW_CONFIG), choice.work
         for path, value, _ in refused_keys(config):
             self._remove(config, path, f"{path} is {value!r}, which lowrank refuses, and is left out.")
         if lookup(config, "zero_optimization.zero_hpz_partition_size") not in (None, 1, work.hardware.node_size):
@@ -95,6 +107,19 @@ class UsersConfig:
             config.pop(BATCH, None)
         return config
 
+    def for_any_script(self, rewritten: dict[str, Any]) -> dict[str, Any]:
+        """Leave to Trainer what the planner has added. The values hold in scripts that fill in no "auto"."""
+        config, planned = copy.deepcopy(rewritten), {}
+        for path in TRAINERS_NAMES:
+            parent, _, key = path.rpartition(".")
+            is_users = key in self._overrides or (
+                lookup(self._config, path) is not None and path not in self._was_planned
+            )
+            if not is_users and lookup(config, path) not in (None, "auto"):
+                holder = lookup(config, parent) if parent else config
+                planned[path], holder[key] = holder[key], "auto"
+        return config | ({PLANNED: planned} if planned else {})
+
     def _starting_point(self, choice: Choice) -> dict[str, Any]:
         """Hyperparameters for a config that has none."""
         if self.kind == MUON_NAME:
@@ -109,7 +134,11 @@ class UsersConfig:
             start["lr"] = "auto" if "auto" in self._config.values() else start["lr"]
         if "lr" not in self._params and start["lr"] != "auto":
             self.notes.append(f"The rate of {start['lr']:g} is a starting point. Tune it, and add a schedule.")
-        return start | ({"betas": LOCAL_BETAS[rule]} if settings.get("local_steps") else {})
+        if not self._config:
+            start |= {"betas": list(Settings.betas), "eps": Settings.eps, "weight_decay": Settings.weight_decay}
+        if settings.get("local_steps"):
+            start["betas"] = [LOCAL_BETA1[rule], min(0.999, round(LOCAL_BETA2 ** (1 / choice.work.hardware.nodes), 3))]
+        return start
 
     def _count(self, key: str) -> int | None:
         if (value := self._config.get(key, "auto")) == "auto":
@@ -122,3 +151,12 @@ class UsersConfig:
         parent, _, key = path.rpartition(".")
         del (lookup(config, parent) if parent else config)[key]
         self.notes.append(note)
+
+
+def trainers_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the `TrainingArguments` with which Trainer runs a config as it was planned."""
+    arguments: dict[str, Any] = {}
+    for path, names in TRAINERS_NAMES.items():
+        if (value := lookup(config, path)) not in (None, "auto", False):
+            arguments |= zip(names, value if isinstance(value, list) else [value])
+    return arguments

@@ -188,7 +188,8 @@ class Estimate:
 
     @property
     def busy(self) -> float:
-        return 1 - self.waiting_seconds / self.seconds
+        """Return the share of a step in which the devices compute."""
+        return self.compute_seconds / self.seconds
 
 
 class _State(NamedTuple):
@@ -213,6 +214,11 @@ class Workload:
     @property
     def micro_batch(self) -> int:
         return ceil_div(self.tokens, self.shape.sequence_length * self.accumulation)
+
+    @property
+    def batch(self) -> int:
+        """Return the tokens of all devices in a step."""
+        return self.tokens * self.hardware.devices
 
     @property
     def pass_seconds(self) -> float:
@@ -267,16 +273,16 @@ class Workload:
             waiting = transfer - self._hidden(plan, most * sent.cores / hardware.goodput) + hardware.latency
         return replace(estimate, waiting_seconds=max(0, waiting))
 
-    def dense(self, across_nodes: bool, overlap: float) -> Estimate:
+    def dense(self, across_nodes: bool, overlap: float, wire_bytes: int) -> Estimate:
         """AdamW, sharded inside each node or over all devices. Transfers hide behind `overlap` of the last pass.
 
         Across nodes it is credited with one reduction and two gathers a step, however many micro-batches it takes.
         """
         hardware, numel, machines = self.hardware, self.shape.numel, len(self.hardware.machines)
         shards = hardware.devices if across_nodes else min(hardware.machines)
-        sent = numel * self.element_size * sent_per_byte(machines) * (1.5 if across_nodes else 1)
+        sent = numel * wire_bytes * sent_per_byte(machines) * (1.5 if across_nodes else 1)
         memory = self._weights_and_gradients(shards, False) + (8 * numel + self._masters) / shards
-        leaves_early = max(0, 1 - DENSE_BUCKET_BYTES / (numel * self.element_size))
+        leaves_early = max(0, 1 - DENSE_BUCKET_BYTES / (numel * wire_bytes))
         hidden = overlap * leaves_early * self.pass_seconds / (1 if across_nodes else self.accumulation)
         return Estimate(
             sent=sent,

@@ -1,12 +1,15 @@
-"""The losses that the quality benchmark has measured, and which of them is nearest to a plan."""
+"""What the quality benchmark has measured, and the tokens that a plan needs by that."""
 
+import functools
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FILE = Path(__file__).with_name("measured.json")
 """`python -m benchmarks.quality` writes it."""
+PANEL_NODES = 4
 NEAR = 1.15
 """A budget within this factor of a measured one counts as measured."""
 
@@ -22,11 +25,43 @@ class Measurement(NamedTuple):
     """The validation loss, as a share above tuned AdamW's."""
     parameters: int
     """Of the largest model in it."""
+    tokens: float | None = None
+    """The share of more tokens that would close the gap, if that has been measured."""
+    most_tokens: float | None = None
+    """The same for the worst of its workloads, if it has several."""
 
 
+@functools.cache
 def _with_or_without(local_steps: int | None) -> list[Measurement]:
     rows = [Measurement(**row) for row in json.loads(FILE.read_text(encoding="utf-8"))]
     return [row for row in rows if bool(row.local_steps) == bool(local_steps)]
+
+
+def tokens_needed(rule: str, local_steps: int | None, nodes: int, bits: float) -> float:
+    """Return the tokens for AdamW's loss, as a multiple of AdamW's.
+
+    At every step, the rule "adam" stands for all but the eigen rule. With local steps Muon stands for all, since
+    AdamW ties with it where both were run.
+    """
+    stand_in = "muon" if local_steps else "eigen" if rule == "eigen" else "adam"
+    rows = [row for row in _with_or_without(local_steps) if row.rule == stand_in and row.tokens is not None]
+    by_bits = {1 / row.bits: 1 + (row.tokens or 0) for row in rows if row.nodes in (None, PANEL_NODES)}
+    tokens = _between(by_bits, 1 / bits)
+    if not local_steps:
+        return tokens
+    others = [row for row in rows if row.nodes != PANEL_NODES]
+    by_nodes = {row.nodes or 1: (1 + (row.tokens or 0)) / _between(by_bits, 1 / row.bits) for row in others}
+    return tokens * _between(by_nodes | {PANEL_NODES: 1.0}, nodes)
+
+
+def _between(points: Mapping[Any, float], place: float) -> float:
+    """Follow a power law between two points. The last goes on beyond them, and the first point holds below them."""
+    places = sorted(points)
+    if place <= places[0]:
+        return points[places[0]]
+    high = next((each for each in places if each >= place), places[-1])
+    low = places[places.index(high) - 1]
+    return points[low] * (points[high] / points[low]) ** (math.log(place / low) / math.log(high / low))
 
 
 def nearest(rule: str, local_steps: int | None, nodes: int, bits: float) -> Measurement:
@@ -44,7 +79,8 @@ def nearest(rule: str, local_steps: int | None, nodes: int, bits: float) -> Meas
 
 def next_tighter(near: Measurement, bits: float) -> Measurement | None:
     """If a plan sends less than its nearest measurement, the one on its other side."""
-    rows = [row for row in _with_or_without(near.local_steps) if row.rule == near.rule and row.bits <= NEAR * bits]
+    rows = [row for row in _with_or_without(near.local_steps) if (row.rule, row.nodes) == (near.rule, near.nodes)]
+    rows = [row for row in rows if row.bits <= NEAR * bits]
     return max(rows, key=lambda row: (round(row.bits, 2), row.gap), default=None) if NEAR * bits < near.bits else None
 
 

@@ -1,31 +1,63 @@
-"""The report's plots, as SVG."""
+"""The report's plots, as SVG. Each is an image of its own, as wide as a phone. One with nothing to show is None."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from lowrank_core.metrics import Metrics
 
-KINDS = ("cores", "refresh", "deltas", "dense", "control", "gathers")
+from .events import BUDGET, RESUME, SITES, events, run_step
+
+KINDS = ("cores", "refresh", "deltas", "snapshots", "dense", "buffers", "control", "gathers")
 POINTS = 600
 """Longer series are averaged down to this many points."""
 LAYERS = 80
 """A larger model shows the layers that capture least."""
+WIDTH, HEIGHT = 4.2, 2.8
+MARKS = {RESUME: "solid", BUDGET: "dashed", SITES: "dotted"}
+"""The style of each kind of event's vertical line."""
 
 # Names are text: no TeX, and the browser's fonts, which have every script.
 STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+
+Series = Callable[[Metrics], np.ndarray]
 
 
 def column(rows: Sequence[dict[str, Any]], key: str) -> np.ndarray:
     """NaN where a row has no finite number."""
     values = np.array([value if type(value := row.get(key)) in (int, float) else np.nan for row in rows], float)
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def field(key: str) -> Series:
+    return lambda metrics: column(metrics.rows, key)
+
+
+def steps(metrics: Metrics) -> np.ndarray:
+    return np.array([run_step(row) for row in metrics.rows], float)
+
+
+def waiting_percent(metrics: Metrics) -> np.ndarray:
+    """Return the share of the time since the row before."""
+    waited, seconds = (np.diff(column(metrics.rows, key), prepend=np.nan) for key in ("waiting_seconds", "seconds"))
+    return 100 * waited / np.where(seconds > 0, seconds, np.nan)
+
+
+def several_sites(metrics: Metrics) -> np.ndarray:
+    sites = column(metrics.rows, "sites")
+    return sites if (sites > 1).any() else sites * np.nan
+
+
+def color(run: int) -> str:
+    return to_hex(f"C{run}")
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +69,12 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.add.reduceat(x, starts[:-1]) / np.diff(starts), np.add.reduceat(y, starts[:-1]) / np.diff(starts)
 
 
-def _svg(figure: Figure) -> bytes:
+def _new_axes(height: float = HEIGHT) -> Axes:
+    return Figure((WIDTH, height), layout="constrained").subplots()
+
+
+def _svg(axes: Axes) -> bytes:
+    figure: Any = axes.figure
     with io.BytesIO() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(file, format="svg", metadata={"Date": None})
@@ -46,86 +83,82 @@ def _svg(figure: Figure) -> bytes:
 
 def _label(name: str) -> str:
     name = "".join(character if character.isprintable() else "?" for character in name)
-    return name if len(name) <= 50 else f"…{name[-49:]}"
+    name = name.removeprefix("model.").removesuffix(".weight")
+    return name if len(name) <= 30 else f"…{name[-29:]}"
+
+
+def _draw(axes: Axes, runs: Sequence[Metrics], x: Series, y: Series, marker: str = "-") -> bool:
+    """Return whether there was anything but zeros to draw."""
+    lines = [_thinned(x(metrics), y(metrics)) for metrics in runs]
+    for index, line in enumerate(lines):
+        axes.plot(*line, marker if len(line[0]) > 1 else "o", color=color(index), linewidth=1.3, markersize=4)
+    return any(values.any() for _, values in lines)
+
+
+def _mark_events(axes: Axes, runs: Sequence[Metrics]) -> None:
+    for index, metrics in enumerate(runs):
+        for step, kind in sorted({(event.step, event.kind) for event in events(metrics)}):
+            axes.axvline(step, color=color(index), linestyle=MARKS[kind], linewidth=0.8, alpha=0.5, zorder=0)
 
 
 @matplotlib.rc_context(STYLE)
-def loss_plot(runs: dict[str, Metrics]) -> bytes:
-    figure, lines = Figure((11, 3.8), layout="constrained"), {}
-    panels = dict(zip(("step", "seconds", "bytes_sent"), figure.subplots(1, 3, sharey=True)))
-    for index, (name, metrics) in enumerate(runs.items()):
-        train, valid = column(metrics.rows, "loss"), column(metrics.rows, "valid_loss")
-        for key, axes in panels.items():
-            x = column(metrics.rows, key)
-            (lines[name],) = axes.plot(*_thinned(x, train), color=f"C{index}", linewidth=1.3)
-            axes.plot(*_thinned(x, valid), "o", color=f"C{index}", markeredgecolor="white")
-    panels["step"].set(xlabel="Steps", ylabel="Loss")
-    panels["seconds"].set(xlabel="Seconds of training")
-    panels["bytes_sent"].set(xlabel="Bytes sent by a node")
-    for key in ("step", "seconds"):
-        panels[key].locator_params(axis="x", nbins=4)
-    if panels["bytes_sent"].dataLim.x0 > 0 and np.isfinite(panels["bytes_sent"].dataLim.x0):
-        panels["bytes_sent"].set_xscale("log")
-    panels["bytes_sent"].xaxis.set_major_formatter(EngFormatter("B"))
-    figure.legend(
-        lines.values(), map(_label, lines), loc="outside upper center", ncols=min(3, len(runs)), frameon=False
-    )
-    return _svg(figure)
+def loss_plot(runs: Sequence[Metrics], x: Series, label: str, in_bytes: bool = False) -> bytes | None:
+    axes = _new_axes()
+    if not any([_draw(axes, runs, x, field("loss")), _draw(axes, runs, x, field("valid_loss"), "o")]):
+        return None
+    axes.set(xlabel=label)
+    axes.locator_params(axis="x", nbins=4)
+    if x is steps:
+        _mark_events(axes, runs)
+    if in_bytes:
+        axes.set_xscale("log" if axes.dataLim.x0 > 0 and axes.dataLim.x1 > 10 * axes.dataLim.x0 else "linear")
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+    return _svg(axes)
 
 
 @matplotlib.rc_context(STYLE)
-def traffic_plot(metrics: Metrics) -> bytes:
-    figure, steps = Figure((11, 3), layout="constrained"), column(metrics.rows, "step")
-    kinds, refreshes, skipped = figure.subplots(1, 3)
-    totals = np.nan_to_num([column(metrics.rows[-1:], f"bytes_{kind}")[0] for kind in KINDS])
-    kinds.barh(KINDS[::-1], totals[::-1])
-    kinds.set(xlabel="Bytes sent, by kind")
-    kinds.xaxis.set_major_formatter(EngFormatter("B"))
-    kinds.locator_params(axis="x", nbins=4)
-    for axes, key, label in (
-        (refreshes, "refreshes", "Refreshes so far"),
-        (skipped, "skipped_steps", "Skipped steps so far"),
-    ):
-        axes.plot(*_thinned(steps, column(metrics.rows, key)))
-        axes.set(xlabel="Steps", ylabel=label, ylim=(0, max(1, axes.get_ylim()[1])))
-    return _svg(figure)
-
-
-def waiting_shares(metrics: Metrics) -> np.ndarray:
-    """Of the time since the row before."""
-    waited, seconds = (np.diff(column(metrics.rows, key), prepend=np.nan) for key in ("waiting_seconds", "seconds"))
-    return waited / np.where(seconds > 0, seconds, np.nan)
+def by_step(runs: Sequence[Metrics], y: Series, is_ratio: bool = False) -> bytes | None:
+    """A ratio is drawn on a logarithmic scale, with a line at 1."""
+    axes = _new_axes()
+    if not _draw(axes, runs, steps, y):
+        return None
+    _mark_events(axes, runs)
+    axes.set(xlabel="Steps")
+    axes.locator_params(axis="x", nbins=4)
+    if is_ratio:
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}×")
+        axes.yaxis.set_minor_formatter("")
+    else:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    return _svg(axes)
 
 
 @matplotlib.rc_context(STYLE)
-def pace_plot(runs: dict[str, Metrics]) -> bytes:
-    figure = Figure((11, 3), layout="constrained")
-    labels = ("Tokens a second", "Waiting for the link, %", "Gradient norm", "Sites")
-    panels = figure.subplots(1, len(labels))
-    for index, metrics in enumerate(runs.values()):
-        steps, throughput, norms, sites = (
-            column(metrics.rows, key) for key in ("step", "tokens_per_second", "grad_norm", "sites")
-        )
-        for axes, values in zip(panels, (throughput, 100 * waiting_shares(metrics), norms, sites)):
-            axes.plot(*_thinned(steps, values), color=f"C{index}", linewidth=1.3)
-    for axes, label in zip(panels, labels):
-        axes.set(xlabel="Steps", ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]))
-        axes.locator_params(axis="x", nbins=4)
-    panels[-1].locator_params(axis="y", integer=True)
-    return _svg(figure)
+def traffic_plot(metrics: Metrics) -> bytes | None:
+    totals = {kind: size for kind in KINDS[::-1] for size in column(metrics.rows[-1:], f"bytes_{kind}") if size > 0}
+    if not totals:
+        return None
+    axes = _new_axes()
+    axes.barh(list(totals), list(totals.values()), color="grey")
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.locator_params(axis="x", nbins=4)
+    return _svg(axes)
 
 
 @matplotlib.rc_context(STYLE)
-def captured_plot(steps: np.ndarray, shares: dict[str, np.ndarray]) -> bytes:
+def captured_plot(at_steps: np.ndarray, shares: dict[str, np.ndarray]) -> bytes | None:
+    if not shares:
+        return None
     lowest = set(sorted(shares, key=lambda name: np.nan_to_num(shares[name][-1]))[:LAYERS])
     names = [name for name in shares if name in lowest]
-    figure = Figure((11, 1.2 + 0.17 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    extent = (0, max(1, steps[-1]), len(names) - 0.5, -0.5)
+    axes = _new_axes(1.2 + 0.16 * len(names))
+    extent = (0, max(1, at_steps[-1]), len(names) - 0.5, -0.5)
     image = axes.imshow(
         [shares[name] for name in names], aspect="auto", vmin=0, vmax=1, extent=extent, interpolation="nearest"
     )
     axes.set_yticks(range(len(names)), map(_label, names), fontsize=8)
     axes.set(xlabel="Steps")
-    figure.colorbar(image, label="Captured share")
-    return _svg(figure)
+    axes.figure.colorbar(image)
+    return _svg(axes)

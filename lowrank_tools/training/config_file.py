@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from lowrank_core import LowRankError
-from lowrank_core.deepspeed_config import with_planned_values
 
 _PLAIN_KEY = re.compile(r"[\w.$/#-]+")
 
@@ -36,7 +35,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise LowRankError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Correct it.") from None
     if not isinstance(config, dict) or not config:
         raise LowRankError(f"The config {path} is empty, or not a JSON object. Start from a file in configs/.")
-    return with_planned_values(config)
+    return config
 
 
 def _refuse_odd_keys(config: Any, path: Path) -> None:

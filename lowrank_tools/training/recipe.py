@@ -9,6 +9,7 @@ from torch import nn
 
 from lowrank_core import LowRankError
 from lowrank_core.comm.collectives import world_size
+from lowrank_core.deepspeed_config import with_planned_values
 from lowrank_core.deepspeed_params import MUON_TYPES, MuonParams, check_optimizer_section, gets_muon, without_adam_keys
 from lowrank_core.metrics import file_of
 from lowrank_core.planning.selection import clean_name
@@ -50,7 +51,8 @@ def preset_of(args: argparse.Namespace) -> Preset:
 
 
 def make_recipe(args: argparse.Namespace) -> Recipe:
-    preset, config = preset_of(args), without_auto(read_config(args.config)) if args.config else {}
+    preset = preset_of(args)
+    config = without_auto(with_planned_values(read_config(args.config))) if args.config else {}
     optimizer = section(config, "optimizer")
     kind = str(args.optimizer or optimizer.get("type", "" if args.config else "lowrank")).lower()
     if kind not in ("lowrank", "lowrankadam", "lowrankmuon", "adamw", "adam"):

@@ -60,7 +60,9 @@ def test_one_setting_gives_the_rows_that_the_report_reads(ranks, tmp_path, backe
     assert [row["loss"] for row in rows] == pytest.approx(losses, rel=1e-3)
     assert [row["tokens"] for row in rows] == [steps * 2 * MICRO_BATCHES * SEQUENCES * LENGTH for steps in (1, 2, 3, 4)]
     assert rows[-1]["bytes_sent"] == round(stats.bytes_sent) and rows[-1]["grad_norm"] == stats.grad_norm > 0
-    assert rows[-1]["tokens_per_second"] == stats.logs()["lowrank_tokens_per_second"] and rows[-1]["sites"] == 1
+    assert rows[-1]["tokens_per_second"] == stats.last_step.tokens_per_second and rows[-1]["sites"] == 1
+    assert 1 < rows[-1]["bits"] < 1.07 and rows[-1]["link_mbits"] > 0 and read_metrics(tmp_path).resumes == [2]
+    assert read_metrics(tmp_path).facts["settings"]["metrics"] == str(tmp_path)
     assert main(["report", str(tmp_path), "--output", str(tmp_path / "r.html")]) == 0
 
 
@@ -79,6 +81,23 @@ def test_waiting_for_the_link_is_counted_as_a_part_of_the_time(ranks, tmp_path, 
     ranks(2).run(wait_for_a_slow_link, tmp_path / "own.jsonl", settings)
     first, *_, last = read_metrics(tmp_path / "own.jsonl").rows
     assert first["waiting_seconds"] < last["waiting_seconds"] < last["seconds"]
+
+
+def logs_around_a_pause():
+    trainee, logs = start("ddp", "fp32", None), []
+    for pauses in ([0, 0], [5 * DELAY, 0], [0, 0]):
+        for pause in pauses:
+            time.sleep(pause * dist.get_rank())
+            step(trainee)
+        logs.append(trainee.optimizer.meter.logs(trainee.optimizer.stats, "a trainer"))
+    return logs, trainee.optimizer.meter.logs(trainee.optimizer.stats, "another")
+
+
+def test_a_log_has_all_the_waiting_since_its_last_entry(ranks):
+    logs, whole = ranks(2).run(logs_around_a_pause)[0]
+    waited = [each["lowrank_waiting_seconds"] for each in logs]
+    assert waited[1] == max(waited[1:]) and sum(waited) == pytest.approx(whole["lowrank_waiting_seconds"])
+    assert logs[0]["lowrank_saving"] < whole["lowrank_saving"] < logs[2]["lowrank_saving"]  # First steps send more.
 
 
 def refusal(destination):

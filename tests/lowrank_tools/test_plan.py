@@ -2,18 +2,21 @@ import json
 import re
 from unittest import mock
 
+import deepspeed
 import pytest
 
 from benchmarks import planned_time
 from benchmarks.harness.large_models import LLAMA_70B, QWEN3_30B_A3B, saved_config
 from benchmarks.harness.speed_report import RESULTS_FILE
+from ds_lowrank._deepspeed import avoid_compiling
 from lowrank_core import LowRankError
-from lowrank_core.deepspeed_config import refused_keys
+from lowrank_core.deepspeed_config import refused_keys, with_planned_values
 from lowrank_core.metrics import read_metrics
 from lowrank_core.settings import read_settings
 from lowrank_tools import units
 from lowrank_tools.cli import main
-from lowrank_tools.planner.choice import COMPRESSIONS
+from lowrank_tools.planner.choice import LOCAL_BITS
+from tests import huggingface
 
 
 @pytest.fixture
@@ -99,7 +102,7 @@ def test_patches_a_config_without_touching_it(plan, tmp_path):
     result = plan("1b", "--link", "100Gbps", "--config", old, "--write-config", new := tmp_path / "new.json")
     assert json.loads(old.read_text()) == theirs
     written = json.loads(new.read_text())
-    assert written["optimizer"] == {"type": "LowRankAdam", "params": {"lr": "auto", "compression": 30, "node_size": 8}}
+    assert written["optimizer"] == {"type": "LowRankAdam", "params": {"lr": "auto", "bits": 1.07, "node_size": 8}}
     assert written["zero_optimization"] == {"stage": 2} and written["steps_per_print"] == 7
     assert all(word in " ".join(result["notes"]) for word in ("zero_quantized_gradients", "OnebitAdam"))
     assert main(["plan", "micro", "--link", "1Gbps", "--write-config", str(old)]) == 2
@@ -123,22 +126,81 @@ def test_other_peoples_configs_are_rewritten_into_ones_that_train(plan, ranks, t
         assert train_with(ours, ranks, text, tmp_path / theirs.stem).facts["optimizer"] == "lowrank"
 
 
-def test_it_chooses_the_least_compression_that_keeps_the_devices_busy(plan):
-    fast, middling, slow = (plan("7b", "--link", link) for link in ("100Gbps", "2Gbps", "200Mbps"))
+def waiting(result):
+    return result["lowrank"]["waiting_seconds"] / result["lowrank"]["step_seconds"]
+
+
+def test_the_time_to_the_loss_has_the_measured_tokens_and_no_other_budget_is_sooner(plan):
+    flags = ["1b", "--link", "1Gbps", "--nodes", 4, "--run-tokens", "30B", "--batch", "1M", "--device-price", 2]
+    chosen, tight = plan(*flags)["to_the_loss"], plan(*flags, "--set", "bits=0.32", "--set", "rule=eigen")
+    ours = tight["to_the_loss"]["lowrank"]
+    assert ours["batch"] == 2**20 and ours["tokens"] == pytest.approx(30e9 * (1 + tight["loss"]["tokens"]), rel=0.01)
+    assert ours["seconds"] == pytest.approx(ours["tokens"] / 2**20 * tight["lowrank"]["step_seconds"])
+    assert ours["cost"] == pytest.approx(ours["seconds"] / 3600 * 32 * 2) and chosen["dense"]["tokens"] == 30e9
+    others = [plan(*flags, "--set", setting)["to_the_loss"] for setting in ("bits=1.07", "local_steps=10", "rule=adam")]
+    assert all(chosen["lowrank"]["seconds"] <= 1.01 * each["lowrank"]["seconds"] for each in others)
+
+
+def test_its_rival_reduces_in_16_bits_and_may_accumulate(plan):
+    flags = ["1b", "--link", "25Gbps", "--dtype", "fp32", "--batch", "256k"]
+    result, harmless = plan(*flags), plan(*flags, "--critical-batch", "1B")
+    assert result["dense"]["bytes_a_step"] == 2 * result["parameters"]
+    dense, larger = (result["to_the_loss"][name] for name in ("dense", "accumulating"))
+    assert (
+        larger["batch"] > dense["batch"] and larger["tokens"] > dense["tokens"] and larger["seconds"] < dense["seconds"]
+    )
+    assert result["helps"] and not harmless["helps"] and "AdamW with a batch of" in harmless["verdict"]
+
+
+def test_it_shows_several_batches_unless_one_is_given(capsys):
+    for flags, words in (([], "No --batch was given"), (["--batch", "64k"], "With --batch ")):
+        assert main(["plan", "350m", "--link", "2Gbps", *flags]) == 0
+        said = capsys.readouterr().out
+        assert words in said and "times as many" in said and "time to the same loss" in said
+
+
+def under_trainer(config, folder, arguments):
+    with huggingface.fresh():
+        trainer = huggingface.make_trainer(None, folder, deepspeed=str(config), max_steps=2, **arguments)
+        trainer.train()
+        settings = huggingface.bare(trainer).settings
+        return settings.lr, settings.betas, settings.bits, trainer.model_wrapped.train_micro_batch_size_per_gpu()
+
+
+def under_deepspeed(config):
+    avoid_compiling()
+    engine, optimizer, _, _ = deepspeed.initialize(model=huggingface.llama(), config=str(config))
+    settings = optimizer.settings
+    return settings.lr, settings.betas, settings.bits, engine.train_micro_batch_size_per_gpu()
+
+
+@pytest.mark.slow
+def test_the_written_config_runs_unedited_under_trainer_and_without_it(plan, ranks, tmp_path):
+    result = plan(*TWO_DEVICES, "--link", "10Gbps", "--write-config", config := tmp_path / "ds.json")
+    planned, arguments = ranks(2).run(under_deepspeed, config)[0], result["training_arguments"]
+    assert planned == (arguments["learning_rate"], (0.9, 0.999), 1.07, result["lowrank"]["micro_batch"])
+    assert ranks(2).run(under_trainer, config, tmp_path, arguments)[0] == planned
+    assert ranks(2).run(under_trainer, config, tmp_path, {"adam_beta2": 0.9})[0] == (5e-3, (0.9, 0.9), 1.07, 4)
+
+
+def test_with_busy_it_chooses_the_most_bits_that_keep_the_devices_busy(plan):
+    fast, middling, slow = (plan("7b", "--link", link, "--busy", 0.9) for link in ("100Gbps", "2Gbps", "200Mbps"))
     assert fast["lowrank"]["bits"] > middling["lowrank"]["bits"] > slow["lowrank"]["bits"]
     assert ["local_steps" in each["lowrank"]["settings"] for each in (fast, slow)] == [False, True]
-    assert all(each["lowrank"]["busy"] >= 0.9 and not each["loss"]["beyond"] for each in (fast, middling, slow))
+    assert all(waiting(each) <= 0.1 and not each["loss"]["beyond"] for each in (fast, middling, slow))
     settings = slow["lowrank"]["settings"]
-    looser = settings | {"compression": COMPRESSIONS[COMPRESSIONS.index(settings["compression"]) - 1]}
+    looser = settings | {"bits": LOCAL_BITS[LOCAL_BITS.index(settings["bits"]) - 1]}
     flags = [word for key, value in looser.items() for word in ("--set", f"{key}={value}")]
-    assert plan("7b", "--link", "200Mbps", *flags)["lowrank"]["busy"] < 0.9
+    assert waiting(plan("7b", "--link", "200Mbps", *flags)) > 0.1
     assert fast["loss"]["local_steps"] is None and slow["loss"]["local_steps"] and slow["loss"]["gap"] > 0
 
 
 def test_it_says_when_a_choice_lies_beyond_all_measurements(capsys):
     assert main(["plan", "1b", "--link", "1Gbps", "--upload", "5Mbps", "--nodes", "16"]) == 0
     said = capsys.readouterr().out
-    assert "Nearest measured loss: +" in said and "none sent fewer than" in said and "more than 8 nodes" in said
+    assert (
+        "nearest measurement has a loss of +" in said and "none sent fewer than" in said and "more than 8 nodes" in said
+    )
 
 
 def test_version_1_of_the_json_keeps_its_fields(plan):
@@ -156,7 +218,8 @@ def test_unequal_machines_are_nodes_of_one_size_or_sites(plan, tmp_path):
     assert one_job["settings"]["node_size"] == 4
     assert one_job["compute_cost"] == pytest.approx(24 * one_job["step_seconds"])
     plan(*flags, "--set", "store=s3://bucket/run", "--write-config", tmp_path / "ds.json")
-    written = [json.loads(path.read_text())["optimizer"]["params"] for path in sorted(tmp_path.glob("ds-site-*.json"))]
+    written = [with_planned_values(json.loads(path.read_text())) for path in sorted(tmp_path.glob("ds-site-*.json"))]
+    written = [config["optimizer"]["params"] for config in written]
     assert [read_settings(params).site for params in written] == [f"site-{number}" for number in (1, 2, 3, 4)]
     assert {params["founder"] for params in written} == {"site-1"}
 
@@ -208,6 +271,7 @@ def test_offload_accumulation_and_long_sequences_cost_what_they_should(plan):
     plain, offloaded = (plan(*flags, "--set", f"offload={value}")["lowrank"] for value in ("false", "true"))
     assert offloaded["host_memory"] == pytest.approx(8 * 6.74e9, rel=0.01) and plain["host_memory"] == 0
     assert offloaded["offload_seconds"] == pytest.approx(1.2 * 6.74e9 / 25e9, rel=0.01)
+    assert offloaded["busy"] < 1 - offloaded["offload_seconds"] / offloaded["step_seconds"]
     assert not plan(*flags, "--set", "offload=true", "--host-memory", "32GB")["lowrank"]["fits"]
     accumulating = plan(*flags, "--micro-batch-size", 1)["lowrank"]
     assert accumulating["accumulation"] == 8 and accumulating["waiting_seconds"] > plain["waiting_seconds"]
@@ -237,6 +301,8 @@ def test_a_name_on_the_hub_needs_only_its_config(plan, tmp_path, capsys):
         ["--device-tflops", "1e-320"],
         ["--device-price", "inf"],
         ["--sequence-length", "0"],
+        ["--batch", "4"],
+        ["--run-tokens", "many"],
         ["--steps", "9" * 400],
         ["--set", "compression=1e12"],
     ],

@@ -15,9 +15,8 @@ LAYER = "@SUM(A1)<script>document.title='owned'</script>"
 @pytest.fixture
 def runs(tmp_path):
     """One run that is cut off mid-line and holds NaN, and one that has only begun."""
-    start_metrics(
-        path := tmp_path / NAME / "metrics.jsonl", 0, {"optimizer": "lowrank", "steps": 9, "ranks": {LAYER: 4}}
-    )
+    facts = {"optimizer": "lowrank", "steps": 109, "ranks": {LAYER: 4}, "settings": {"local_steps": 10, "site": LAYER}}
+    start_metrics(path := tmp_path / NAME / "metrics.jsonl", 0, facts)
     for step in range(1, 5):
         row = {
             "step": step,
@@ -26,11 +25,19 @@ def runs(tmp_path):
             "bytes_sent": 10 * step,
             "dense_bytes": 300 * step,
         }
+        row |= {"run_step": step + 100, "bits": 0.2, "link_mbits": 950, "link_headroom": 3.5}
+        news = {1: {"site_names": ["paris"]}, 2: {"site_names": ["paris", LAYER], "budgets": {0: 1, 102: 0.2}}}
+        row |= news.get(step, {"site_names": [LAYER]})
         append_metrics(
             path, row | {"bytes_cores": 4 * step, "skipped_steps": 1, "captured": {LAYER: 0.05, "good": 0.8}}
         )
+        if step == 3:
+            start_metrics(path, 3, facts)
     with path.open("a") as file:
-        file.write(json.dumps(row | {"step": 5, "loss": float("nan"), "bytes_cores": 20}) + '\n{"step": 6, "lo')
+        file.write(
+            json.dumps(row | {"step": 5, "run_step": 105, "loss": float("nan"), "bytes_cores": 20})
+            + '\n{"step": 6, "lo'
+        )
     start_metrics(tmp_path / "begun/metrics.jsonl", 0, {"optimizer": "adamw"})
     return [str(path.parent), str(tmp_path / "begun")]
 
@@ -80,8 +87,15 @@ def test_the_page_in_a_browser(runs, tmp_path):
         shown = driver.find_element("tag name", "body").text
         assert driver.title == "lowrank report" and NAME in shown
         assert f"{LAYER} captures only 5% of its gradient at rank 4" in shown and "good captures" not in shown
-        assert "30.0×" in shown and "5 of 9" in shown and "left out: 1" in shown and "None" not in shown
-        assert driver.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+        assert "30.0×" in shown and "105 of 109" in shown and "left out: 1" in shown and "None" not in shown
+        for fact in ('"local_steps": 10', "950 Mbit/s", "3.5×", "Step 103: Resumed", '"bits": {"0": 1, "102": 0.2}'):
+            assert fact in shown
+        assert f"Step 102: {LAYER} came" in shown and "Step 103: paris went" in shown
+        assert "Gradient norm" not in shown and "Waiting for" not in shown  # The runs have neither.
+        assert driver.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 9
+        phone = {"width": 360, "height": 800, "deviceScaleFactor": 1, "mobile": True}
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+        assert driver.execute_script("return document.documentElement.scrollWidth") == 360
         assert (
             driver.execute_script("return document.scripts.length + performance.getEntriesByType('resource').length")
             == 0

@@ -10,7 +10,7 @@ def record(rows: Sequence[Measurement]) -> None:
     """Put these in the place of the earlier rows of their kinds."""
     stored = [Measurement(**row) for row in json.loads(FILE.read_text(encoding="utf-8"))]
     kinds = set(map(_kind, rows))
-    rounded = [row._replace(bits=round(row.bits, 3), gap=round(row.gap, 4)) for row in rows]
+    rounded = [Measurement(*(round(each, 4) if isinstance(each, float) else each for each in row)) for row in rows]  # type: ignore[arg-type]
     everything = sorted([*(row for row in stored if _kind(row) not in kinds), *rounded], key=_kind)
     FILE.write_text("[\n" + ",\n".join(json.dumps(row._asdict()) for row in everything) + "\n]\n", encoding="utf-8")
 

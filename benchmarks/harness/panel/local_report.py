@@ -117,7 +117,8 @@ def record_for_the_planner(results: Ledger) -> None:
     rows = []
     for run, baseline in pairs:
         found, steps = compare(results, run, baseline), json.loads(run.settings)["local_steps"]
-        rows.append(Measurement(run.rule, steps, run.nodes, found.bits, found.gap, results[run]["parameters"]))
+        tokens = extra_tokens(results, adamw, found.gap) if baseline is adamw else None
+        rows.append(Measurement(run.rule, steps, run.nodes, found.bits, found.gap, results[run]["parameters"], tokens))
     for_the_planner.record(rows)
 
 

@@ -45,7 +45,8 @@ def rule(name: str, results: Ledger) -> None:
     adamw = _baselines(results)
     means = _publish_rule(results, f"quality: {name}", name, adamw)
     largest = max(results[run]["parameters"] for run in adamw.values())
-    for_the_planner.record([Measurement(name, None, None, mean.bits, mean.gap, largest) for mean in means])
+    rows = [Measurement(name, None, None, mean.bits, mean.gap, largest, fmean(more), max(more)) for mean, more in means]
+    for_the_planner.record(rows)
 
 
 def held_out(results: Ledger) -> None:
@@ -61,8 +62,10 @@ def _baselines(results: Ledger, starts: dict[str, Run] = TUNING) -> dict[str, Ru
     return {name: tuned_adamw(results, start) for name, start in starts.items()}
 
 
-def _publish_rule(results: Ledger, table: str, rule: str, adamw: dict[str, Run]) -> list[Comparison]:
-    """Return the mean over the workloads, at each budget."""
+def _publish_rule(
+    results: Ledger, table: str, rule: str, adamw: dict[str, Run]
+) -> list[tuple[Comparison, list[float]]]:
+    """Return, for each budget, the mean over the workloads and the extra tokens of each."""
     runs = {name: studies.with_rule(results, run, rule) for name, run in adamw.items()}
     rows = {name: {"Workload": name} for name in (*runs, MEAN)}
     sent, means = [], []
@@ -73,7 +76,7 @@ def _publish_rule(results: Ledger, table: str, rule: str, adamw: dict[str, Run])
         tokens = {name: extra_tokens(results, adamw[name], found[name].gap) for name in runs}
         sent.append(" to ".join(f"{end(each.bits for each in found.values()):.2f}" for end in (min, max)))
         found[MEAN], tokens[MEAN] = mean_of(list(found.values())), fmean(tokens.values())
-        means.append(found[MEAN])
+        means.append((found[MEAN], [tokens[name] for name in runs]))
         for name, row in rows.items():
             row.update(zip(headings, (str(found[name]), f"{found[name].lag:+.1%}", f"{tokens[name]:+.0%}")))
     note = f"\nBits sent for a parameter in a step: {sent[0]} at the default budget, and {sent[1]} at the other.\n"
