@@ -48,7 +48,7 @@ class Case:
 
 LOCAL = {"local_steps": 6, "compression": 200}
 CASES = {
-    "`compression` 60": Case("zero2", 1, {"compression": 60}),
+    "0.53 bits": Case("zero2", 1, {"compression": 60}),
     "Four micro-batches": Case("ddp", 1, accumulation=4),
     "Muon": Case("fsdp2", 2, {"rule": "muon"}),
     "Three nodes": Case("zero2", 2, machines=3),

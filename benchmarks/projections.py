@@ -1,12 +1,16 @@
 """Tables from `lowrank plan`: the TSR-Adam paper's models, and large ones on many nodes. They are arithmetic."""
 
 import argparse
+import io
+import tempfile
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.large_models import LLAMA_70B, QWEN3_30B_A3B, saved_config
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
+from lowrank_tools.cli import main as lowrank
 from lowrank_tools.commands import plan
 from lowrank_tools.planner.bill import HOURS_A_MONTH
 
@@ -109,7 +113,15 @@ def store_bills(large: Path) -> str:
     return markdown(rows)
 
 
+def first_plan() -> str:
+    """Return what the first command of docs/start.md prints."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()) as printed:
+        lowrank(["plan", "7b", "--link", "10Gbps", "--batch", "1M", "--write-config", "ds.json"])
+    return f"```text\n{printed.getvalue()}```\n"
+
+
 def main() -> None:
+    publish("start: plan", first_plan())
     publish("paper", beside_the_paper())
     with saved_config(LLAMA_70B) as large, saved_config(QWEN3_30B_A3B) as mixture:
         publish("projections", on_many_nodes(large))

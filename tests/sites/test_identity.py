@@ -222,6 +222,18 @@ def test_a_site_that_reads_anothers_batches_stops(tmp_path):
     own.train(30).die()
 
 
+def test_the_budget_changes_with_the_store_and_the_run_goes_on(tmp_path):
+    first = Job(str(tmp_path / "first"), bits=4).train(9)
+    with pytest.raises(LowRankError, match="a new 'store'"):
+        first.optimizer.set_bits(2)
+    saved = first.synchronize().save(tmp_path / "saved").die().weights()
+    second = Job(str(tmp_path / "second"), seed=1, checkpoint=tmp_path / "saved", bits=2).synchronize()
+    assert identical(second.weights(), saved)
+    stats = second.train(8).synchronize().die().optimizer.stats
+    assert (stats.run_steps, stats.budgets, stats.site_names) == (17, {0: 4, 9: 2}, ("paris",))
+    assert second.optimizer.meter.logs(stats, "a trainer")["lowrank_bits"] < 2
+
+
 def test_a_checkpoint_of_a_site_at_a_lighthouse_founds_a_run_that_its_like_can_join(tmp_path):
     """Version 2 saved it after 18 steps, beside the own and the shared weights that it then had."""
     with tarfile.open(STORED / "version-2-site.tar.xz") as archive:
