@@ -4,7 +4,7 @@ from lowrank_core import LowRankError
 from lowrank_core.comm.groups import keep_launch_order
 from lowrank_core.comm.transport import sockets_between_nodes
 
-from . import _deepspeed, _huggingface
+from . import _deepspeed, _huggingface, planned_config
 from .engine import LowRankEngine
 from .optimizer import LowRankAdam
 
@@ -12,4 +12,5 @@ __all__ = ["LowRankAdam", "LowRankError", "sockets_between_nodes"]
 
 keep_launch_order()
 _deepspeed.install(LowRankEngine)
+planned_config.install()
 _huggingface.leave_own_autos()

@@ -9,11 +9,9 @@ from typing import Any
 from unittest import mock
 
 import deepspeed
-import hjson
 import numpy as np
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler, DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
@@ -27,7 +25,6 @@ from torch import Tensor, nn
 from lowrank_core._torch import after_this_backward
 from lowrank_core.announce import check_release
 from lowrank_core.comm.collectives import Group
-from lowrank_core.deepspeed_config import PLANNED, with_planned_values
 from lowrank_core.patches import Patches
 from lowrank_core.spans import even_share
 
@@ -35,10 +32,6 @@ from lowrank_core.spans import even_share
 def install(engine_class: Any) -> None:
     """Turn a new engine into an `engine_class` if that class wants it. Any other is built exactly as before."""
     signature = inspect.signature(DeepSpeedEngine.__init__)
-
-    @Patches().around(DeepSpeedConfig, "__init__")
-    def read_config(stock: Any, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, _with_planned_values(config), *args, **kwargs)
 
     @Patches().around(DeepSpeedEngine, "__init__")
     def initialize(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -65,14 +58,6 @@ def install(engine_class: Any) -> None:
         if given.get("optimizer") is not None or config.get("optimizer"):
             engine_class.make_way_for(config, given["model"])
         stock(self, *args, **kwargs)
-
-
-def _with_planned_values(config: Any) -> Any:
-    """A config is a dict, a file's name or base64. One that lowrank has not written is passed on as it is."""
-    if not isinstance(config, dict) and os.path.isfile(config):
-        text = Path(config).read_text(encoding="utf-8", errors="replace")
-        config = hjson.loads(text) if PLANNED in text else config
-    return with_planned_values(config) if isinstance(config, dict) else config
 
 
 def _set_device(args: Any) -> None:

@@ -48,4 +48,5 @@ def test_documented_commands_use_flags_that_exist(command):
     command_module(command).add_arguments(parser)
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", "")
     uses = re.findall(rf"lowrank(?:_tools)?[ .]{command}\b([^`\n]*)", text)
+    uses = [use.partition(".py ")[0] for use in uses]  # What follows a script is its own.
     assert uses and set(re.findall(r"--[\w-]+", " ".join(uses))) <= set(re.findall(r"--[\w-]+", parser.format_help()))

@@ -183,6 +183,7 @@ NAMES = {
     },
     "ds_lowrank/_huggingface.py": {
         "accelerate.accelerator": {"map_pytorch_optim_to_deepspeed": takes("optimizer")},
+        "accelerate.utils": {"DeepSpeedPlugin.fill_match": mentions("(self, ds_key_long,", "self.hf_ds_config")},
     },
     "ds_lowrank/_deepspeed.py": {
         "deepspeed": {
@@ -405,6 +406,7 @@ def test_no_name_goes_unwatched(module):
     harmless |= {"get_total_norm", "static_graph", "exists", "parent", "environ", "patch", "dict", "enabled"}
     harmless |= {"fsdp_plugin", "data_sampler", "random_ltd_scheduler"}  # Functions above are held to mention them.
     harmless |= {"initialize_sequence_parallel", "_stage", "_stages", "submod", "group", "modules"}
+    harmless |= {"hf_ds_config", "util", "find_spec"}
     harmless |= {"serialization", "safe_globals", "rank", "empty_like", "set_device", "mesh_dim_names", "device_rank"}
     assert borrowed_names(ROOT / module) - watched - harmless - OURS - OF_OLDER_DEEPSPEED == set()
 

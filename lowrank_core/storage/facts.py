@@ -68,7 +68,8 @@ def saved_settings(binding: Binding, facts: Facts) -> Settings:
 
 def has_new_budget(engine: Engine, facts: Facts) -> bool:
     """Return whether the user has changed the settings. If not, the run goes on with the budget that it had reached."""
-    return facts["ranks_from"] not in (None, _what_decides_ranks(engine))
+    is_fixed = bool(engine.settings.store) and facts["bits"] is not None  # Sites all have the settings' budget.
+    return is_fixed or facts["ranks_from"] not in (None, _what_decides_ranks(engine))
 
 
 def saved_places(binding: Binding, settings: Settings, facts: Facts) -> Places:

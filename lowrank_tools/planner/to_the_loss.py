@@ -10,7 +10,7 @@ TOKENS_A_PARAMETER = 20
 CRITICAL_BATCH, AT_TOKENS, GROWTH, CRITICAL_COST = 380_000, 1.7e9, 0.47, 0.2
 """A batch of this size costs a fifth more tokens than a small one, and it grows with this power of a run's tokens.
 
-The figures are from Zhang et al., arXiv 2410.21676. Their smallest model had 85M parameters, at 20 tokens each.
+The figures are from a summary of Zhang et al., arXiv 2410.21676. Its smallest model had 85M parameters.
 """
 LARGER_BATCHES = (2, 4, 8, 16, 32, 64)
 DENSE_WIRE_BYTES = 2

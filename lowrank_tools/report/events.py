@@ -20,7 +20,8 @@ def run_step(row: dict[str, Any]) -> int:
 
 def budgets(metrics: Metrics) -> dict[int, float]:
     """Return the budget after each step at which it was set."""
-    last = next((row["budgets"] for row in reversed(metrics.rows) if isinstance(row.get("budgets"), dict)), {})
+    written = [row["budgets"] for row in metrics.rows if isinstance(row.get("budgets"), dict)]
+    last = written[-1] if written else {}
     return {int(step): bits for step, bits in last.items() if step.isdecimal() and type(bits) in (int, float)}
 
 

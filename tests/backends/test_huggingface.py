@@ -4,6 +4,7 @@ import json
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import harmonic_mean
 from unittest import mock
 
 import deepspeed
@@ -358,4 +359,4 @@ def test_bytes_saved_reach_deepspeeds_monitors(ranks, tmp_path):
     (table,) = tmp_path.glob("csv_monitor/*lowrank_bytes_saved.csv")
     assert float(table.read_text().split(",")[-1]) == stats.dense_bytes - stats.bytes_sent
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("Train/lowrank_saving")
-    assert events[-1].value == pytest.approx(stats.saving)
+    assert harmonic_mean(event.value for event in events) == pytest.approx(stats.saving)  # Each is of one step.

@@ -57,7 +57,7 @@ class Exchange(Attempt):
     @property
     def reading(self) -> Reading | None:
         reply = self._poll.messages[-1].reply
-        return reply and reply.reading
+        return None if reply is None else reply.reading
 
     def send_early(self, chunk: int) -> None:
         self._poll.link.start(self._project(chunk, NO_BALLOT), chunk)
