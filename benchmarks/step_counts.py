@@ -6,7 +6,7 @@ from statistics import fmean
 from lowrank_core.planning.budget import make_plan
 from lowrank_core.settings import Settings, read_settings
 from lowrank_tools import units
-from lowrank_tools.commands import plan as planner
+from lowrank_tools.commands.plan_flags import add_flags, read_hardware
 from lowrank_tools.planner.estimate import Hardware, Workload
 from lowrank_tools.planner.shapes import describe_model
 from lowrank_tools.planner.step_cost import step_cost
@@ -47,8 +47,8 @@ def _row(label: str, model: str, backend: str, rule: str, h100: Hardware) -> dic
 
 
 def main() -> None:
-    planner.add_arguments(parser := argparse.ArgumentParser())
-    h100 = planner.read_hardware(parser.parse_args(["7b", "--link", "10Gbps"]))
+    add_flags(parser := argparse.ArgumentParser())
+    h100 = read_hardware(parser.parse_args(["7b", "--link", "10Gbps"]))
     rows = [_row(f"`{model}`, {label}", model, *how, h100) for model in ("1b", "7b") for label, how in LAYOUTS.items()]
     for experts, rule in ((128, "eigen"), (32, "eigen"), (128, "adam")):
         with saved_config(with_experts(experts)) as model:

@@ -11,6 +11,8 @@ ALLOWED_WAITING = 0.08
 """The share of a step's work for which it may wait for its bytes. The last of them can hide behind nothing."""
 BACKGROUND_SHARE = 0.8
 """Syncs can hide behind this much of a step. On a link that is always busy, their queue would grow."""
+LEAST_TRANSFER = 0.1
+"""The share of the link's busy time that counts in any case, because the latency is not known more closely."""
 
 
 class Reading(NamedTuple):
@@ -84,7 +86,8 @@ class Gauge:
         self._count(0)
         with self._lock:
             work, span = seconds - waited, max(0.0, self._last_end - self._first_start)
-            transfer = max(0.0, min(self._busy, self._message_seconds - self._messages * self.latency))
+            without_latency = min(self._busy, self._message_seconds - self._messages * self.latency)
+            transfer = max(without_latency, LEAST_TRANSFER * self._busy)
             self._begin_step()
         if is_in_background:
             self.own = Reading(work, sent, transfer, min(waited, transfer), BACKGROUND_SHARE * work)
