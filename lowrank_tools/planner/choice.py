@@ -50,10 +50,11 @@ def choose(work: Workload, given: Settings, may_batch: bool, busy: float | None 
     """What the user has `given` is kept. With `busy`, it is the first choice that waits so little, if there is one."""
     read_settings(given)
     best: Choice | None = None
-    too_large, errors = [], []
+    too_large, errors, most_waiting = [], [], 0.0
     for chosen in _candidates(work, given):
-        if "local_steps" in chosen and busy is None and best is not None and not _is_held_up(best):
-            break
+        is_first_local = "local_steps" in chosen and best is not None and "local_steps" not in best.settings
+        if is_first_local and busy is None and most_waiting <= LITTLE_WAITING:
+            break  # The link is not in the way, and a lighter step can be had from AdamW.
         try:
             if best is not None and busy is None and _least_seconds(work, given | chosen) >= best.seconds_to_the_loss:
                 continue
@@ -61,11 +62,13 @@ def choose(work: Workload, given: Settings, may_batch: bool, busy: float | None 
         except LowRankError as error:  # The model cannot reach this budget, or a setting rules it out.
             errors.append(error)
             continue
+        waiting = choice.estimate.waiting_seconds / choice.estimate.seconds
+        most_waiting = max(most_waiting, waiting)
         if not choice.fits:
             too_large.append(choice)
             if "local_steps" in chosen:  # Their memory does not fall with the budget.
                 break
-        elif busy is not None and choice.estimate.waiting_seconds <= (1 - busy) * choice.estimate.seconds:
+        elif busy is not None and waiting <= 1 - busy:
             return choice
         elif best is None or AS_FAST * choice.seconds_to_the_loss < best.seconds_to_the_loss:
             best = choice
@@ -94,12 +97,6 @@ def _candidates(work: Workload, given: Settings) -> Iterator[Settings]:
         elif local_steps <= MOST_LOCAL_STEPS:
             yield {"bits": bits, "local_steps": local_steps}
     yield {}
-
-
-def _is_held_up(choice: Choice) -> bool:
-    """Local steps are for a link that is in the way. Where it is not, a lighter step is had from AdamW."""
-    is_squeezed = choice.settings.get("bits", BITS[0]) < BITS[0]
-    return is_squeezed or choice.estimate.waiting_seconds > LITTLE_WAITING * choice.estimate.seconds
 
 
 def _tokens(work: Workload, settings: Settings, bits: float) -> float:

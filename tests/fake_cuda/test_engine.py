@@ -91,6 +91,7 @@ def as_on_an_accelerator():
     stack.enter_context(as_for_a_large_model())
     stack.enter_context(mock.patch.multiple(devices, CPU=tactics, ACCELERATOR=tactics))
     stack.enter_context(mock.patch.object(syncs, "LARGE", 1000))
+    stack.enter_context(mock.patch("lowrank_core.strategies.local_steps.updates.multiplies_bf16", lambda device: True))
     return stack
 
 

@@ -176,7 +176,7 @@ def under_deepspeed(config):
 
 @pytest.mark.slow
 def test_the_written_config_runs_unedited_under_trainer_and_without_it(plan, ranks, tmp_path):
-    result = plan(*TWO_DEVICES, "--link", "10Gbps", "--write-config", config := tmp_path / "ds.json")
+    result = plan(*TWO_DEVICES, "--link", "10Gbps", "--busy", 0.9, "--write-config", config := tmp_path / "ds.json")
     planned, arguments = ranks(2).run(under_deepspeed, config)[0], result["training_arguments"]
     assert planned == (arguments["learning_rate"], (0.9, 0.999), 1.07, result["lowrank"]["micro_batch"])
     assert ranks(2).run(under_trainer, config, tmp_path, arguments)[0] == planned
