@@ -28,6 +28,12 @@ LONG = (
     r"^test_it_saves_bytes_follows_stock.*grpo-zero3",
     r"^test_(kills_at_random_moments|trainer_sends_what_lowrank_train_does)",
     r"^test_its_checkpoints_load_without_it.*\(1, 2, 2\)",
+    r"^test_the_same_in_a_thousand",
+    r"^test_no_fault_one_wait.*(-resident-(3 nodes|1 nodes)|\[(adam|muon|published|local sgd)-offload-(3|2) nodes)",
+    r"^test_with_nothing_compressed_a_script.*-[345]\]",
+    r"^test_with_compression_it_follows_the_reference.*-1\]",
+    r"^test_experts_get_the_norms.*\[(adam|copies in a node)\]",
+    r"^test_reading_and_torchs_clipping.*\[hybrid\]",
     r"^test_(elastic_torchrun|the_deepspeed_launcher|the_start_keeps_up|a_128k_vocabulary)",
 )
 """Costly tests, most of which repeat others on one more layout. .ci/run has no time for them."""

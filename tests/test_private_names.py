@@ -318,6 +318,7 @@ def huggingface_objects(folder):
         )  # These read state that `fresh` ends.
     return {
         "accelerate.accelerator": accelerate.accelerator,
+        "accelerate.utils": accelerate.utils,
         "accelerator": accelerator,
         "accelerated optimizer": optimizer,
         "accelerated scheduler": scheduler,

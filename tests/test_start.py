@@ -54,7 +54,7 @@ class Task:
 
 def test_a_trainer_job_on_cloud_ethernet(tmp_path):
     """The page has the plan for another model, which benchmarks.projections writes."""
-    task = Task(TASKS[0], tmp_path, MODEL="tiny", ARGUMENTS=ARGUMENTS)
+    task = Task(TASKS[0], tmp_path, MODEL="350m", ARGUMENTS=ARGUMENTS)
     assert "Wrote ds.json" in task.run_next(compares=False)
     task.run_next({"MACHINE": 0}, {"MACHINE": 1})
     assert (tmp_path / "out/checkpoint-12/model.safetensors").exists()

@@ -53,7 +53,8 @@ def test_it_only_decays_learns_from_any_node_and_wakes_calmly(ranks, settings):
     drift = rms(ours[last] - decay * ours[settled])[[0, 2]]
     # An outer step lengthens the decay. Under the rule `adam`, bases that a stack shares make an idle expert tremble.
     assert (drift < (1e-4 if settings.keys() == {"bits"} else 1.2 * (1 - decay))).all()
-    assert (rms(ours[last:].diff(dim=0)) < 3 * rate).all()
+    # The rule `adam` takes a waking expert's gradient for a drift, and lengthens its first steps.
+    assert (rms(ours[last:].diff(dim=0)) < (4.5 if "rule" in settings else 3) * rate).all()
     for expert, begin, end in ((1, IDLE.start, last), (0, last, -1), (2, last, -1)):
         learnt, by_adamw = (rms(each[begin] - wanted) - rms(each[end] - wanted) for each in (ours, adamw))
         assert learnt[expert] > 0.4 * by_adamw[expert]
