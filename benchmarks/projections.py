@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.harness.large_models import LLAMA_70B, QWEN3_30B_A3B, saved_config
 from benchmarks.harness.tables import markdown, publish
+from lowrank_core.settings import read_settings
 from lowrank_tools import units
 from lowrank_tools.cli import main as lowrank
 from lowrank_tools.commands import plan
@@ -74,7 +75,7 @@ def on_two_islands(large: Path, mixture: Path) -> str:
             result = predict(model, f"{cluster} --round-trip 10ms")
             ours, dense = result["lowrank"], result["dense"]
             local_steps = ours["settings"].get("local_steps")
-            rule = ours["settings"].get("rule", "eigen")
+            rule = read_settings(ours["settings"]).rule
             rows.append(
                 {
                     "Model": label + f", experts over {degree} devices" * (degree > 1),
