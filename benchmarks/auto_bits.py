@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -21,18 +20,19 @@ from lowrank_core.patches import Patches
 from lowrank_core.planning import chunks
 from lowrank_tools import units
 
-RUN = Run(Workload("llama", 96, "prose", 1024, 180, 1024), "lowrank", 3e-3, 4.8e-2, beta1=0.65)
+RUN = Run(Workload("llama", 96, "prose", 1024, 140, 1024), "lowrank", 3e-3, 4.8e-2, beta1=0.65)
 """These are AdamW's best rates on the panel's Llama."""
-PADDING, CHUNK_BYTES = 0.8, 4096
+PADDING, CHUNK_BYTES = 1.0, 4096
 """They give a small model a large one's proportions: a pass that dwarfs the optimizer's step, and four chunks."""
-FAST, SLOW = 500e3, 50e3
+FAST, SLOW = 400e3, 40e3
 """Bytes a second. At the slow rate, about the fewest bits that "auto" chooses hide behind the compute."""
-FALLS_AT, RECOVERS_AT, SETTLING = 30, 110, 30
+FALLS_AT, RECOVERS_AT, SETTLING = 20, 80, 30
 PHASES = {
     "Fast link": slice(5, FALLS_AT),
     "Slow, from its step 30": slice(FALLS_AT + SETTLING, RECOVERS_AT),
     "Fast again, from its step 30": slice(RECOVERS_AT + SETTLING, None),
 }
+LIMIT_STEPS = 25
 BUDGETS = ("auto", 1.07, 0.64, 0.32)
 
 
@@ -61,10 +61,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with train.txt.gz and valid.txt.gz")
     novels = parser.parse_args().data
     RUN.workload.corpus(novels, 0)  # The ranks find its tokens cached.
-    with ThreadPoolExecutor(1 + len(BUDGETS)) as pool:  # They mostly sleep, and so share the machine's pace.
-        limit, *timed = pool.map(
-            lambda run: _timed(run, novels), [replace(RUN, contestant="limit"), *map(_with, BUDGETS)]
-        )
+    alone = replace(RUN, contestant="limit", workload=replace(RUN.workload, steps=LIMIT_STEPS))
+    limit, timed = fmean(_timed(alone, novels).seconds[5:]), [_timed(_with(bits), novels) for bits in BUDGETS]
     with Cluster(2) as cluster:
         replays = [[replace(_with(each.budgets), seed=seed) for seed in SEEDS[1:]] for each in timed]
         others = [[cluster.run(_train, run, novels, False)[0].loss for run in runs] for runs in replays]
@@ -74,10 +72,8 @@ def main() -> None:
     for bits, each, losses in zip(BUDGETS, timed, others):
         pairs = zip([each.loss, *losses], [timed[1].loss, *others[1]])
         tokens = [(loss / base) ** (1 / exponent) for loss, base in pairs]
-        time = sum(each.seconds) / sum(limit.seconds)
-        row = {"`bits`": bits} | {
-            name: f"{fmean(each.seconds[steps]) / fmean(limit.seconds[steps]):.2f}" for name, steps in PHASES.items()
-        }
+        time = fmean(each.seconds) / limit
+        row = {"`bits`": bits} | {name: f"{fmean(each.seconds[steps]) / limit:.2f}" for name, steps in PHASES.items()}
         rows.append(
             row
             | {"Tokens": f"{fmean(tokens):.2f}"}
