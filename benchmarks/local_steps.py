@@ -55,12 +55,12 @@ def _seconds(cluster: Cluster, name: str, count: int, warm: int) -> list[float]:
 
 
 def race() -> None:
-    rivals = {OURS[0]: "lowrank", OURS[1]: "lowrank", POWER_SGD: "PowerSGD"}
+    rivals = {OURS[0]: "eigen", POWER_SGD: "PowerSGD"}
     contestants = {name: CONTESTANTS[name] for name in (LIMIT, *rivals)}
     contestants |= {name: (job.Job, setup) for name, (_, setup) in RACED.items()}
     ratios: dict[str, list[float]] = {name: [] for name in (*RACED, *rivals)}
     with Network(2, ROUND_TRIP_MS) as network, Cluster(2, 1, network, timeout=600) as cluster:
-        facts = speed.start(cluster, contestants, PRESETS[speed.MODEL], speed.TOKENS_PER_RANK)
+        facts = speed.start(cluster, contestants, PRESETS[speed.MODEL], speed.TOKENS)
         network.restart_idle_connections(1)
         limit = fmean(_seconds(cluster, LIMIT, 3, 0))
         network.limit(rate := 4 * facts["parameters"] / (SLOWNESS * limit))
@@ -68,7 +68,7 @@ def race() -> None:
             taken = _seconds(cluster, name, LOCAL_STEPS, WARM_STEPS) if name in RACED else _seconds(cluster, name, 3, 0)
             before, limit = limit, fmean(_seconds(cluster, LIMIT, 3, 1))
             ratios[name].append(fmean(taken) / fmean([before, limit]))
-    tokens = json.loads(TOKENS_FILE.read_text())
+    tokens = json.loads(TOKENS_FILE.read_text())["Long run"]
     needed = {name: tokens[run] for name, run in (rivals | {name: run for name, (run, _) in RACED.items()}).items()}
     rows = [
         {

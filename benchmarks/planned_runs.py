@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.harness.cluster import Cluster
-from benchmarks.harness.contestants import CLIP, CORES, NoCommunication
+from benchmarks.harness.contestants import CLIP, NoCommunication
 from benchmarks.harness.network import Network
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
@@ -48,7 +48,7 @@ class Case:
 
 LOCAL = {"local_steps": 6, "compression": 200}
 CASES = {
-    "0.53 bits": Case("zero2", 1, {"compression": 60}),
+    "0.53 bits": Case("zero2", 1, {"bits": 0.53}),
     "Four micro-batches": Case("ddp", 1, accumulation=4),
     "Muon": Case("fsdp2", 2, {"rule": "muon"}),
     "Three nodes": Case("zero2", 2, machines=3),
@@ -85,7 +85,7 @@ def _mean_seconds(by_rank: list[list[job.Step]]) -> float:
 
 def _row(case: Case, shape: ModelShape) -> dict[str, str]:
     """The planner is told how fast the compute was, just before and after the run."""
-    settings, sequences = CLIP | CORES | case.settings, SEQUENCES // case.accumulation
+    settings, sequences = CLIP | case.settings, SEQUENCES // case.accumulation
     setup = Setup(case.backend, settings, accumulation=case.accumulation, replicate=True)
     with Network(case.machines, case.round_trip_ms) as network, Cluster(case.machines, case.ranks, network) as cluster:
         cluster.run(job.reserve_memory, HEAP)

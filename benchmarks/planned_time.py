@@ -5,7 +5,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from benchmarks.harness.contestants import CORES, OURS
+from benchmarks.harness.contestants import OURS
 from benchmarks.harness.speed_report import RESULTS_FILE, compute, seconds
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
@@ -24,7 +24,7 @@ def error(shaped: dict[str, Any], link: dict[str, Any], name: str) -> float:
         return Workload(describe_model(shaped["model"]), shaped["tokens"], 4, hardware)
 
     work = workload(workload(1).pass_seconds / fmean(compute(link, name)))
-    planned = work.dense(False, DENSE[name], wire_bytes=4) if name in DENSE else work.lowrank("zero2", CORES)
+    planned = work.dense(False, DENSE[name], wire_bytes=4) if name in DENSE else work.lowrank("zero2", {})
     return planned.seconds / fmean(seconds(link["steps"][name])) - 1
 
 

@@ -22,7 +22,7 @@ from .harness.panel.studies import WIDTHS, over_seeds
 from .harness.panel.training import train
 from .harness.tables import markdown, publish
 
-RUN = replace(WIDTHS[128], contestant="lowrank", beta1=0.9, nodes=1)
+RUN = replace(WIDTHS[128], contestant="lowrank", rule="eigen", beta1=0.9, nodes=1)
 TF32_DROPPED_BITS = 13
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.panel import bf16, local_report, report
+from benchmarks.harness.panel import bf16, for_the_races, local_report, report
 from benchmarks.harness.panel.results import open_results
 from benchmarks.harness.tables import RESULTS
 
@@ -18,6 +18,7 @@ PARTS |= {"held-out": report.held_out, "widths": report.widths, "rivals": report
 PARTS |= {"more-rivals": report.more_rivals, "settings": report.settings}
 PARTS |= {"local": local_report.rivals, "local-large-batch": local_report.large_batch}
 PARTS |= {"local-advised": local_report.advised, "local-planner": local_report.record_for_the_planner}
+PARTS["tokens"] = for_the_races.record
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.harness.cluster import Cluster
-from benchmarks.harness.contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD
+from benchmarks.harness.contestants import CONTESTANTS, LIMIT, OURS, POWER_SGD, WITH_ADAM
 from benchmarks.harness.network import Network
 from benchmarks.harness.speed_report import RESULTS_FILE, ROUND_TRIP_MS, write_report
 from lowrank_tools.training.backends import Setup
@@ -17,31 +17,27 @@ from lowrank_tools.training.models import PRESETS, Preset
 
 from .harness import job
 
-MODEL, TOKENS_PER_RANK = "10m", 32
+MODEL, TOKENS = "10m", 4096
 HEAP = 6 << 30
 CYCLE = 6
 """Steps in which every basis is refreshed a whole number of times."""
 STEPS = {0.1: (CYCLE, 2 * CYCLE), 1: (4, 2 * CYCLE), 10: (2, 2 * CYCLE)}
 """By a dense all-reduce's time over the compute: the steps that are timed of a dense contestant, and of the others."""
-FAST_LINK_MODELS = {
-    "`10m`": PRESETS[MODEL],
-    "a 24th of `350m`": replace(PRESETS["350m"], layers=1, vocabulary=32000 // 24),
-}
+WIDE_BLOCK = replace(PRESETS["350m"], layers=1, vocabulary=32000 // 24)
+"""This 24th of the model has a large model's proportions."""
 
 
 def start(
-    cluster: Cluster, names: Mapping[str, tuple[type[job.Job], Setup]], preset: Preset, tokens_per_rank: int
+    cluster: Cluster, names: Mapping[str, tuple[type[job.Job], Setup]], preset: Preset, tokens: int
 ) -> dict[str, int]:
     cluster.run(job.reserve_memory, HEAP)
     for name in names:
         parameters = cluster.run(job.start, name, *names[name], preset, 1)[0]
         cluster.run(job.steps, name, 3)  # Frameworks set themselves up in these.
-    rank = cluster.run(job.largest_rank, OURS[0])[0]
-    sequences = -(-tokens_per_rank * rank // preset.sequence_length)
     for name in names:
-        cluster.run(job.resize, name, sequences)
+        cluster.run(job.resize, name, tokens // preset.sequence_length)
         cluster.run(job.steps, name, 1)
-    return {"parameters": parameters, "rank": rank, "tokens": sequences * preset.sequence_length}
+    return {"parameters": parameters, "tokens": tokens}
 
 
 def _named(names: Iterable[str]) -> dict[str, tuple[type[job.Job], Setup]]:
@@ -60,23 +56,23 @@ def in_turns(cluster: Cluster, counts: dict[str, int]) -> dict[str, list[job.Ste
 
 def on_links() -> dict[str, Any]:
     with Network(2) as network, Cluster(2, 1, network, timeout=600) as cluster:
-        facts = start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS_PER_RANK)
+        facts = start(cluster, CONTESTANTS, PRESETS[MODEL], TOKENS)
         compute, links = fmean(step.seconds for step in in_turns(cluster, {LIMIT: CYCLE})[LIMIT]), {}
         for multiple, (dense, compressed) in STEPS.items():
             network.limit(rate := 4 * facts["parameters"] / (multiple * compute))
-            counts = dict.fromkeys(CONTESTANTS, dense) | dict.fromkeys((LIMIT, *OURS, POWER_SGD), compressed)
+            counts = dict.fromkeys(CONTESTANTS, dense) | dict.fromkeys((LIMIT, *OURS, WITH_ADAM, POWER_SGD), compressed)
             links[str(multiple)] = {"rate": rate, "steps": in_turns(cluster, counts)}
     return {"model": MODEL, **facts, "links": links}
 
 
-def on_a_fast_link(model: str, tokens_per_rank: int) -> dict[str, Any]:
+def on_a_fast_link(tokens: int) -> dict[str, Any]:
     """Each contestant, the limit too, is paced by a second copy of the limit, so that the method's bias cancels."""
-    preset, counts = FAST_LINK_MODELS[model], {LIMIT: CYCLE // 2} | dict.fromkeys(OURS, CYCLE)
+    counts = {LIMIT: CYCLE // 2} | dict.fromkeys((OURS[0], WITH_ADAM), CYCLE)
     with Network(2) as network, Cluster(2, 1, network) as cluster:
-        facts = start(cluster, _named(counts), preset, tokens_per_rank)
-        cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], preset, facts["tokens"] // preset.sequence_length)
+        facts = start(cluster, _named(counts), WIDE_BLOCK, tokens)
+        cluster.run(job.start, "pace", *CONTESTANTS[LIMIT], WIDE_BLOCK, tokens // WIDE_BLOCK.sequence_length)
         work = {name: cluster.run(job.side_by_side, name, "pace", count) for name, count in counts.items()}
-        return {"model": model, **facts, "work": work, "steps": in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
+        return {**facts, "work": work, "steps": in_turns(cluster, dict.fromkeys(counts, CYCLE // 2))}
 
 
 def with_delay() -> dict[str, dict[str, list[job.Step]]]:
@@ -85,19 +81,11 @@ def with_delay() -> dict[str, dict[str, list[job.Step]]]:
     for delay, restarts in ((0.01, {"base": 0}), (ROUND_TRIP_MS, {"0": 0, "1": 1})):
         with Network(2, delay) as network, Cluster(2, 1, network) as cluster:
             network.restart_idle_connections(0)
-            start(cluster, _named(OURS), PRESETS[MODEL], TOKENS_PER_RANK)
+            start(cluster, _named(OURS[:1]), PRESETS[MODEL], TOKENS)
             for case, restart in restarts.items():
                 network.restart_idle_connections(restart)
-                cases[case] = in_turns(cluster, dict.fromkeys(OURS, 2 * CYCLE))
+                cases[case] = in_turns(cluster, {OURS[0]: 2 * CYCLE})
     return cases
-
-
-def peak_memory(tokens: int) -> dict[str, list[int]]:
-    peaks, preset = {}, PRESETS[MODEL]
-    for name, (kind, setup) in CONTESTANTS.items():
-        with Cluster(2) as cluster:
-            peaks[name] = cluster.run(job.peak_memory, kind, setup, preset, tokens // preset.sequence_length)
-    return peaks
 
 
 def main() -> None:
@@ -105,11 +93,8 @@ def main() -> None:
     results = json.loads(RESULTS_FILE.read_text()) if RESULTS_FILE.exists() else {}
     parts = {
         "shaped": on_links,
-        "unshaped": lambda: [
-            on_a_fast_link(model, times * TOKENS_PER_RANK) for model in FAST_LINK_MODELS for times in (1, 2)
-        ],
+        "unshaped": lambda: [on_a_fast_link(tokens) for tokens in (TOKENS, 2 * TOKENS)],
         "delayed": with_delay,
-        "memory": lambda: peak_memory(results["shaped"]["tokens"]),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=parts, help="the rest comes from stored results")

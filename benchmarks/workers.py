@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness.cluster import Cluster
-from benchmarks.harness.contestants import CORES
 from benchmarks.harness.panel.studies import PANEL
 from benchmarks.harness.panel.training import VALIDATION_WINDOWS
 from benchmarks.harness.tables import markdown, publish
@@ -25,7 +24,7 @@ def train(data: Path, dense: bool, apart: bool) -> float:
     corpus, share = NOVELS.corpus(data, 0), preset.batch_size // WORKERS
     quarter = len(corpus.train.tokens) // WORKERS
     own = Windows(corpus.train.tokens[rank * quarter : (rank + 1) * quarter], preset.sequence_length, 0)
-    setup = Setup("ddp", CORES | {"betas": preset.betas, "weight_decay": 0.0, "max_grad_norm": 1.0}, dense)
+    setup = Setup("ddp", {"betas": preset.betas, "weight_decay": 0.0, "max_grad_norm": 1.0}, dense)
     model = models.build_llama(models.llama_config(preset), 0)
     trainee = prepare(model, setup, lambda m: models.parameter_groups(m, preset.lr, preset.embedding_lr_factor))
     rates = [group["lr"] for group in trainee.optimizer.param_groups]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import fsdp_lowrank
 from benchmarks.harness.ledger import Ledger, digest
-from benchmarks.harness.panel import bf16, for_the_planner, local_report, report, studies
+from benchmarks.harness.panel import bf16, for_the_planner, for_the_races, local_report, report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
 from benchmarks.harness.panel.results import CONTESTANTS
@@ -49,11 +49,10 @@ def test_every_contestant_learns_within_its_budget(trained, name):
         assert 1.0 < result["bits"] < (2.1 if name in ("GaLore", "TSR-Adam") else 1.7)
 
 
-@pytest.mark.parametrize("name", [*local_report.ENTRIES, "sketches"])
+@pytest.mark.parametrize("name", local_report.ENTRIES)
 @pytest.mark.slow
 def test_every_contestant_with_local_steps_learns_within_its_budget(trained, name):
-    run = local_report.first_trial(ADAMW, local_report.OURS if name == "sketches" else name, 0.8, local_steps=2)
-    result = trained(replace(run, contestant="sketched deltas") if name == "sketches" else run)
+    result = trained(local_report.first_trial(ADAMW, name, 0.8, local_steps=2))
     assert result["loss"] < result["curve"][0] - 0.05 and 0.6 < result["bits"] < 0.85
 
 
@@ -160,9 +159,9 @@ def test_every_part_fills_a_table_of_the_docs_and_the_planner_keeps_the_rows_of_
     tables, results = {}, Ledger(tmp_path / "runs.jsonl", made_up, lambda run: "")
     (planners := tmp_path / "measured.json").write_text("[]")
     monkeypatch.setattr(for_the_planner, "FILE", planners)
-    for module, file in ((report, "CURVES_FILE"), (local_report, "TOKENS_FILE")):
+    monkeypatch.setattr(for_the_races, "TOKENS_FILE", tmp_path / "tokens.json")
+    for module in (report, local_report):
         monkeypatch.setattr(module, "publish", tables.__setitem__)
-        monkeypatch.setattr(module, file, tmp_path / file)
     monkeypatch.setattr(local_report, "DOCS", tmp_path)
     for name in [*PARTS, "adam"]:
         PARTS[name](results)

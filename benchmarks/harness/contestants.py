@@ -11,6 +11,7 @@ from lowrank_tools.training.backends import Setup
 from . import job
 
 LIMIT, OURS, POWER_SGD = "no communication", ("lowrank, DeepSpeed", "lowrank, FSDP2"), "DDP, PowerSGD"
+WITH_ADAM = "lowrank, the rule `adam`"
 
 
 class NoCommunication(job.Job):
@@ -39,12 +40,11 @@ class PowerSGD(job.Job):
 
 
 CLIP = {"max_grad_norm": 1.0}
-CORES: dict[str, Any] = {"rule": "adam"}
-"""For the benchmarks that measure this rule, and not the default."""
 CONTESTANTS: dict[str, tuple[type[job.Job], Setup]] = {
     LIMIT: (NoCommunication, Setup("ddp", CLIP, dense=True)),
-    OURS[0]: (job.Job, Setup("zero2", CLIP | CORES)),
-    OURS[1]: (job.Job, Setup("fsdp2", CLIP | CORES, replicate=True)),
+    OURS[0]: (job.Job, Setup("zero2", CLIP)),
+    OURS[1]: (job.Job, Setup("fsdp2", CLIP, replicate=True)),
+    WITH_ADAM: (job.Job, Setup("zero2", CLIP | {"rule": "adam"})),
     POWER_SGD: (PowerSGD, Setup("ddp", CLIP, dense=True)),
     "DDP, 16-bit hook": (SixteenBits, Setup("ddp", CLIP, dense=True)),
     "stock DDP": (job.Job, Setup("ddp", CLIP, dense=True)),

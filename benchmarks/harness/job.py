@@ -98,10 +98,6 @@ def resize(name: str, sequences: int) -> None:
     _jobs[name].sequences = sequences
 
 
-def largest_rank(name: str) -> int:
-    return max(matrix.rank for matrix in _jobs[name].trainee.optimizer.engine.plan.matrices.values())
-
-
 def reserve_memory(size: int) -> None:
     """Page in a heap and keep it, as a GPU's allocator does. Page faults would pad the compute, and hide overheads."""
     libc = ctypes.CDLL(None)

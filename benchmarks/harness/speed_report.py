@@ -1,9 +1,6 @@
 """The speed benchmark's tables and plot."""
 
 import json
-import textwrap
-from collections.abc import Iterable
-from itertools import product
 from statistics import fmean, stdev, variance
 from typing import Any
 
@@ -12,27 +9,13 @@ from matplotlib.figure import Figure
 
 from lowrank_tools import units
 
-from .contestants import LIMIT, OURS, POWER_SGD
-from .tables import CURVES_FILE, DOCS, RESULTS, markdown, publish
+from .contestants import LIMIT, OURS, POWER_SGD, WITH_ADAM
+from .tables import DOCS, RESULTS, TOKENS_FILE, markdown, publish
 
 RESULTS_FILE = RESULTS / "speed.json"
 ROUND_TRIP_MS = 60
 Steps = list[list[float]]
 """Each is a `job.Step`."""
-
-
-def steps_to_a_common_loss(contestants: Iterable[str]) -> dict[str, float]:
-    """As multiples of AdamW's, on the quality benchmark's Llama at the default budget."""
-    curves = json.loads(CURVES_FILE.read_text())
-    target = max(curves[name][-1] for name in contestants)
-    tenths = {name: crossing([[*point] for point in enumerate(curve, 1)], target) for name, curve in curves.items()}
-    return {name: tenths[name] / tenths["adamw"] for name in contestants}
-
-
-def crossing(curve: list[list[float]], loss: float) -> float:
-    """Where a curve of (x, loss) first reaches `loss`."""
-    x, losses = np.array(curve).T
-    return float(np.interp(-loss, -np.minimum.accumulate(losses), x))
 
 
 def seconds(steps: Steps) -> list[float]:
@@ -57,39 +40,30 @@ def _error(*samples: list[float]) -> float:
     return sum(variance(values) / len(values) for values in samples) ** 0.5
 
 
-def _shaped_table(links: dict[str, Any], memory: dict[str, list[int]]) -> str:
-    needed, rows, slowest = steps_to_a_common_loss(("adamw", "powersgd", "lowrank")), [], links["10"]
-    for name in (name for name in memory if name != LIMIT):
+def _shaped_table(links: dict[str, Any]) -> str:
+    needed, rows, slowest = json.loads(TOKENS_FILE.read_text())["Llama"], [], links["10"]
+    tokens = dict.fromkeys(OURS, needed["eigen"]) | {WITH_ADAM: needed["adam"], POWER_SGD: needed["PowerSGD"]}
+    for name in (name for name in slowest["steps"] if name != LIMIT):
         row = {"Contestant": name}
         for multiple, link in links.items():
             spread = stdev(np.divide(seconds(link["steps"][name]), compute(link, name)).tolist())
             row[f"{multiple}× ({units.rate(link['rate'])})"] = f"{_ratio(link, name):.2f} ± {spread:.2f}"
         row["Waiting at 10×"] = f"{fmean(_waiting(slowest['steps'][name])) / fmean(compute(slowest, name)):.2f}"
-        steps = needed["lowrank" if name in OURS else "powersgd" if name == POWER_SGD else "adamw"]
-        row["Time to the loss at 10×"] = f"{steps * _ratio(slowest, name):.2f}"
-        peaks = [peak / fmean(memory[LIMIT]) for peak in memory[name]]
-        rows.append(row | {"Peak memory": f"{fmean(peaks):.2f} ± {stdev(peaks):.2f}"})
-    times = "; ".join(f"{name} {fmean(seconds(steps)):.1f} s" for name, steps in slowest["steps"].items())
-    in_seconds = textwrap.fill(f"A step at {units.rate(slowest['rate'])}: {times}.", 120)
-    return f"{markdown(rows)}\n{in_seconds}\n"
+        rows.append(row | {"Time to the loss at 10×": f"{tokens.get(name, 1) * _ratio(slowest, name):.2f}"})
+    return f"{markdown(rows)}\nThe limit's step took {fmean(compute(slowest, LIMIT)):.1f} s.\n"
 
 
 def _unshaped_table(cases: list[dict[str, Any]]) -> str:
-    rows = []
-    for case, name in product(cases, OURS):
+    def step_time(case: dict[str, Any], name: str) -> str:
         (ours, limit), steps = ([fmean(ranks) for ranks in zip(*case["work"][n])] for n in (name, LIMIT)), case["steps"]
-        work = fmean(ours) / fmean(limit)
         waiting = (fmean(_waiting(steps[name])) - fmean(_waiting(steps[LIMIT]))) / fmean(seconds(steps[LIMIT]))
-        rows.append(
-            {
-                "Model": case["model"],
-                "T/r": case["tokens"] // case["rank"],
-                "Contestant": name,
-                "Processor time": f"{work:.3f} ± {_error(ours, limit):.3f}",
-                "Waiting": f"{waiting:+.3f}",
-                "Step time": f"{work + waiting:.2f}",
-            }
-        )
+        return f"{fmean(ours) / fmean(limit) + waiting:.2f} ± {_error(ours, limit):.3f}"
+
+    labels = {OURS[0]: "The default", WITH_ADAM: "The rule `adam`"}
+    rows = [
+        {"A node's tokens in a step": f"{case['tokens']:,}"} | {labels[name]: step_time(case, name) for name in labels}
+        for case in cases
+    ]
     return markdown(rows)
 
 
@@ -98,9 +72,7 @@ def _delayed_table(cases: dict[str, dict[str, Steps]]) -> str:
         delayed, base, unit = _waiting(cases[restart][name]), _waiting(cases["base"][name]), ROUND_TRIP_MS / 1000
         return f"{(fmean(delayed) - fmean(base)) / unit:.1f} ± {_error(delayed, base) / unit:.1f}"
 
-    return markdown(
-        [{"`tcp_slow_start_after_idle`": on} | {name: round_trips(on, name) for name in OURS} for on in "10"]
-    )
+    return markdown([{"`tcp_slow_start_after_idle`": on} | {"Round trips": round_trips(on, OURS[0])} for on in "10"])
 
 
 def _plot(links: dict[str, Any]) -> None:
@@ -118,7 +90,7 @@ def _plot(links: dict[str, Any]) -> None:
 
 
 def write_report(results: dict[str, Any]) -> None:
-    publish("speed", _shaped_table(results["shaped"]["links"], results["memory"]))
+    publish("speed", _shaped_table(results["shaped"]["links"]))
     publish("fast link", _unshaped_table(results["unshaped"]))
     publish("round trips", _delayed_table(results["delayed"]))
     _plot(results["shaped"]["links"])

@@ -6,10 +6,8 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
 RESULTS = Path(__file__).parents[1] / "results"
-CURVES_FILE = RESULTS / "curves.json"
-"""The loss at each tenth of a run of the quality benchmark, for the speed benchmark."""
 TOKENS_FILE = RESULTS / "tokens.json"
-"""The tokens that contestants need for AdamW's loss on the long run, as multiples of AdamW's."""
+"""By the workload: the tokens that contestants need for AdamW's loss, as multiples of AdamW's."""
 
 
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:

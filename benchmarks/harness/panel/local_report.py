@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import DOCS, TOKENS_FILE, markdown, publish
+from benchmarks.harness.tables import DOCS, markdown, publish
 from lowrank_tools.planner.measured import Measurement
 
 from . import for_the_planner
@@ -46,15 +46,11 @@ def tuned(results: Ledger, adamw: Run, name: str, bits: float) -> Run:
 
 
 def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
-    """Of lowrank's best trials, with no search of their own."""
-    loose, tight = (tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS)
+    """Return changes to lowrank's best trial, which get no search of their own."""
+    loose = tuned(results, adamw, OURS, 0.064)
     runs = {f"{n} nodes": replace(loose, nodes=n) for n in (2, 8)}
     runs[WITH_ADAMW] = first_trial(adamw, OURS, 0.064, rule="adam")
     runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
-    runs["Sketches in the place of windows"] = replace(loose, contestant="sketched deltas")
-    runs["Sketches, at the tight budget"] = replace(tight, contestant="sketched deltas")
-    runs["Windows, on a second seed"] = replace(loose, seed=1)
-    runs["Sketches, on that seed"] = replace(loose, contestant="sketched deltas", seed=1)
     return runs
 
 
@@ -75,10 +71,6 @@ def rivals(results: Ledger) -> None:
     others = variants(results, adamw).items()
     publish("local steps: variants", markdown([{"With": name} | _row(results, run, adamw) for name, run in others]))
     _plot(results, adamw)
-    raced = {name: runs[0] for name, runs in every_step(adamw).items()}
-    raced |= {"local Muon": tuned(results, adamw, OURS, 0.064), "local AdamW": dict(others)[WITH_ADAMW]}
-    needed = {name: 1 + extra_tokens(results, adamw, compare(results, run, adamw).gap) for name, run in raced.items()}
-    TOKENS_FILE.write_text(json.dumps({name: round(tokens, 3) for name, tokens in needed.items()}) + "\n")
 
 
 def as_advised(adamw: Run, bits: float) -> Run:
@@ -112,7 +104,7 @@ def large_batch(results: Ledger) -> None:
 def record_for_the_planner(results: Ledger) -> None:
     adamw, large = tuned_adamw(results, PANEL["Long run"]), large_batch_adamw(results)
     runs = [*(tuned(results, adamw, OURS, bits) for bits in LOCAL_STEPS), *variants(results, adamw).values()]
-    pairs = [(run, adamw) for run in runs if run.contestant == "local steps" and run.seed == 0]
+    pairs = [(run, adamw) for run in runs]
     pairs += [(run, large) for run in large_batch_runs(large)]
     rows = []
     for run, baseline in pairs:
@@ -125,8 +117,7 @@ def record_for_the_planner(results: Ledger) -> None:
 def every_step(adamw: Run) -> dict[str, list[Run]]:
     """With the hyperparameters that won on the panel."""
     runs = {
-        "lowrank": replace(adamw, contestant="lowrank"),
-        "lowrank, Muon": replace(adamw, contestant="lowrank", rule="muon", lr=2 * adamw.lr),
+        "lowrank": replace(adamw, contestant="lowrank", rule="eigen"),
         "PowerSGD": replace(adamw, contestant="powersgd", beta1=0.3),
     }
     return {name: [replace(run, bits=bits) for bits in BUDGETS] for name, run in runs.items()}

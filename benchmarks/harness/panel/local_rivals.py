@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowrank_core.method.outer import outer_step
-from lowrank_core.method.refresh import orthonormalize
-from lowrank_core.planning.syncs import EMBEDDING_SHARE, VECTOR_BITS
+from lowrank_core.planning.syncs import VECTOR_BITS
 
 from .contestant import Run
 from .nodes import Nodes
@@ -99,42 +98,3 @@ class SparseLoCo(MuLoCo):
         sent = torch.zeros_like(total).scatter_(1, places, rounded(total.gather(1, places), self.BITS))
         self.bytes_sent += self._bits(self.density) * total.shape[1] / 8
         return sent.mean(0), sent
-
-
-class SketchedDeltas(LocalRival):
-    """lowrank's local steps, with sketches of the two sides in turn in the place of windows."""
-
-    BITS = 2
-
-    def __init__(self, model: nn.Module, groups: Groups, run: Run) -> None:
-        super().__init__(model, groups, run)
-        matrices = [info for info in self.infos.values() if len(info.shape) > 1]
-        weights = {info: EMBEDDING_SHARE if info.embedding else 1 for info in matrices}
-        allowance = self.matrix_bits() * sum(info.numel for info in matrices) / bits_a_number(self.BITS)
-        share = allowance / sum(weight * info.numel for info, weight in weights.items())
-        self.bases: dict[str, Tensor] = {}
-        for info, weight in weights.items():
-            rank = round(share * weight * 2 * info.numel / sum(info.matrix_shape))
-            self.bases[info.name] = orthonormalize(torch.randn(info.matrix_shape[1], min(rank, *info.matrix_shape)))
-        self.on_the_left = dict.fromkeys(self.bases, True)
-        self.in_flight: dict[str, tuple[int, Tensor, Tensor]] = {}
-
-    def sync(self) -> None:
-        for name, weights in self.weights.items():
-            if name in self.in_flight and self.in_flight[name][0] == self.steps:
-                _, mean, sent = self.in_flight.pop(name)
-                weights += sent - self.step_shared(name, mean)
-            if self.is_due(name, self.options["local_steps"]):
-                delta = self.shared[name] - weights
-                mean, sent = self._sketch(name, delta) if name in self.bases else self.send(delta, VECTOR_BITS)
-                self.in_flight[name] = self.steps + self.options["sync_delay"], mean, sent
-
-    def _sketch(self, name: str, delta: Tensor) -> tuple[Tensor, Tensor]:
-        basis, is_left = self.bases[name], self.on_the_left[name]
-        matrices = delta.unflatten(1, self.infos[self.params[name]].matrix_shape)
-        sketches = (matrices if is_left else matrices.mT) @ basis
-        mean, sent = self.send(sketches.flatten(1), self.BITS)
-        arrived = torch.cat([mean[None], sent]).unflatten(1, sketches.shape[1:])
-        self.bases[name], self.on_the_left[name] = orthonormalize(arrived[0]), not is_left
-        lifted = (arrived @ basis.T if is_left else basis @ arrived.mT).flatten(1)
-        return lifted[0], lifted[1:]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import CURVES_FILE, markdown, publish
+from benchmarks.harness.tables import markdown, publish
 from lowrank_tools.planner.measured import Measurement
 
 from . import for_the_planner, studies
@@ -107,10 +107,8 @@ def rivals(results: Ledger) -> None:
 
 def more_rivals(results: Ledger) -> None:
     adamw = tuned_adamw(results, PANEL[RIVALS_ON])
-    runs = {name: studies.tuned_entry(results, adamw, name) for name in studies.ENTRIES}
+    runs = {name: studies.tuned_entry(results, adamw, name) for name in studies.OTHER_RIVALS}
     publish("quality: more rivals", markdown(_ranking(results, runs, adamw, SEEDS[:1])))
-    raced = {"adamw": adamw, "powersgd": runs["PowerSGD"], "lowrank": replace(adamw, contestant="lowrank")}
-    CURVES_FILE.write_text(json.dumps({name: results[run]["curve"] for name, run in raced.items()}) + "\n")
 
 
 def _ranking(results: Ledger, runs: dict[str, Run], adamw: Run, seeds: Sequence[int]) -> list[dict[str, object]]:
@@ -142,11 +140,12 @@ def _trial(run: Run, adamw: Run) -> str:
 
 def settings(results: Ledger) -> None:
     adamw, rows = tuned_adamw(results, PANEL[RIVALS_ON]), []
-    default = replace(adamw, contestant="lowrank")
+    default = studies.with_rule(results, adamw, "eigen")
     variants = {"the defaults": default, "half the rate": replace(default, lr=default.lr / 2)}
     variants["twice the rate"] = replace(default, lr=default.lr * 2)
-    for key, value in studies.VARIANTS:
-        variants[f"`{key}` {json.dumps(value)}"] = replace(default, settings=json.dumps({key: value}))
+    for changes in studies.VARIANTS:
+        label = ", ".join(f"`{key}` {json.dumps(value)}" for key, value in changes.items())
+        variants[label] = replace(default, settings=json.dumps(changes))
     for label, run in variants.items():
         found = compare(results, run, adamw)
         rows.append({"With": label, "Bits": f"{found.bits:.2f}", "Against AdamW": found})

@@ -31,7 +31,6 @@ CONTESTANTS: dict[str, type[Contestant]] = {
     "streaming diloco": local_rivals.StreamingDiLoCo,
     "muloco": local_rivals.MuLoCo,
     "sparseloco": local_rivals.SparseLoCo,
-    "sketched deltas": local_rivals.SketchedDeltas,
 }
 _HERE = "benchmarks/harness/panel"
 _TRAINING = tuple(f"{_HERE}/{name}.py" for name in ("workload", "contestant", "training"))

@@ -49,7 +49,8 @@ WIDTHS = {
     for width, lr in ((64, 8e-3), (128, 3e-3), (256, 1.5e-3))
 }
 RIVALS_ON = "Llama"
-VARIANTS = [("refresh_every", 2), ("refresh_every", 8), ("residual", False), ("equalize", False), ("wire_bits", 16)]
+VARIANTS: list[dict[str, Any]] = [{"refresh_every": 16}, {"wire_bits": 2}]
+VARIANTS += [{"rule": "adam"} | change for change in ({}, {"residual": False}, {"equalize": False})]
 
 
 class Entry(NamedTuple):
@@ -65,9 +66,8 @@ class Entry(NamedTuple):
 _RATES, _RATE_AND_BETA, _RATE_AND_MOMENTUM = ("lr", "embedding_lr"), ("lr", "beta1"), ("lr", "muon_momentum")
 _POWERSGD = {"contestant": "powersgd", "beta1": 0.5}
 ENTRIES = {
-    "lowrank": Entry({"contestant": "lowrank"}, _RATE_AND_BETA),
     "lowrank, Muon": Entry({"contestant": "lowrank", "rule": "muon", "muon_momentum": 0.95}, _RATE_AND_MOMENTUM, 2),
-    "lowrank, eigen": Entry({"contestant": "lowrank", "rule": "eigen"}, _RATE_AND_BETA),
+    "lowrank": Entry({"contestant": "lowrank", "rule": "eigen"}, _RATE_AND_BETA),
     "PowerSGD": Entry(_POWERSGD, _RATE_AND_BETA),
     "PowerSGD, Muon": Entry(_POWERSGD | {"rule": "muon", "muon_momentum": 0.6}, _RATE_AND_MOMENTUM, 2),
     "PowerSGD, SOAP": Entry(_POWERSGD | {"rule": "soap"}, _RATE_AND_BETA),
@@ -88,6 +88,8 @@ CLOSEST = {
     None: ("PowerSGD", *CEILINGS),
 }
 """Those that the default rule is compared with on all seeds, by the budget."""
+OTHER_RIVALS = ("lowrank", "PowerSGD, Muon", "Dense 1 bit", "Dense 2 bits", "GaLore", "TSR-Adam")
+"""These meet on one seed, at the default budget."""
 
 
 def _neighbour(run: Run, knob: str, direction: int) -> Run:
