@@ -1,4 +1,4 @@
-"""The rules, codecs and links that settings can name. docs/code.md shows how to add one."""
+"""The rules, codecs and links that settings can name. docs/internals/code.md shows how to add one."""
 
 import pkgutil
 from typing import Any

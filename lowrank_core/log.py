@@ -23,5 +23,5 @@ logger.setLevel(logger.level or logging.INFO)
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
-    """Mark a block as `lowrank::NAME` for torch's profiler. docs/gpu.md lists the names."""
+    """Mark a block as `lowrank::NAME` for torch's profiler. docs/internals/method.md lists the names."""
     return record_function(f"lowrank::{name}")

@@ -1,4 +1,4 @@
-"""A run's metrics, as JSON lines. docs/formats.md describes them."""
+"""A run's metrics, as JSON lines. docs/internals/formats.md describes them."""
 
 import json
 import math

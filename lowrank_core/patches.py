@@ -101,4 +101,4 @@ class SharedPatches(Patches):
 
 
 LIBRARY_PATCHES = SharedPatches()
-"""The patches of other libraries' classes and functions. docs/scripts.md lists them."""
+"""The patches of other libraries' classes and functions. docs/internals/code.md lists them."""

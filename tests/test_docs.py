@@ -13,7 +13,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "benchmarks/README.md",
     ROOT / "CHANGELOG.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
 
 
@@ -32,7 +32,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_tables_are_filled(page):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", text))

@@ -1,4 +1,4 @@
-"""A toy rule, codec and link, added as docs/code.md says, with no other change."""
+"""A toy rule, codec and link, added as docs/internals/code.md says, with no other change."""
 
 from concurrent.futures import Future
 

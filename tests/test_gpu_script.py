@@ -27,7 +27,7 @@ def on_a_bare_machine(folder, *arguments):
 
 @pytest.mark.slow
 def test_the_smoke_run_makes_every_table_on_a_bare_machine_and_leaves_the_docs_alone(tmp_path):
-    before = (ROOT / "docs/gpu.md").read_text(encoding="utf-8")
+    before = (ROOT / "docs/measured/gpu.md").read_text(encoding="utf-8")
     done = on_a_bare_machine(tmp_path, "--smoke", "--output", "new/tables")
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     parts = re.findall(r"<!-- gpu: (\w+) -->", before)
@@ -36,7 +36,7 @@ def test_the_smoke_run_makes_every_table_on_a_bare_machine_and_leaves_the_docs_a
     assert re.findall(r"^\|.*", written, re.MULTILINE) == re.findall(r"^\|.*", done.stdout, re.MULTILINE)
     assert re.search(r"\| loss [23]\.\d+, 3\d× fewer", written) and "| 1 passed" in written
     assert written.count("| `micro`") == 8 and "| lowrank, Muon |" in written and "| lowrank, `adam` |" in written
-    assert (ROOT / "docs/gpu.md").read_text(encoding="utf-8") == before
+    assert (ROOT / "docs/measured/gpu.md").read_text(encoding="utf-8") == before
 
 
 def test_a_part_that_runs_out_of_time_is_stopped_and_fails(tmp_path):

@@ -162,10 +162,10 @@ def test_every_part_fills_a_table_of_the_docs_and_the_planner_keeps_the_rows_of_
     monkeypatch.setattr(for_the_races, "TOKENS_FILE", tmp_path / "tokens.json")
     for module in (report, local_report):
         monkeypatch.setattr(module, "publish", tables.__setitem__)
-    monkeypatch.setattr(local_report, "DOCS", tmp_path)
+    monkeypatch.setattr(local_report, "FIGURES", tmp_path)
     for name in [*PARTS, "adam"]:
         PARTS[name](results)
-    pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.rglob("*.md"))
     assert all(f"<!-- {name} -->" in pages for name in tables)
     assert all("+2.00%" in tables[f"quality: {name}"] for name in ("adam", "eigen", "muon", "rivals", "held out"))
     every_step = [row for row in json.loads(planners.read_text()) if not row["local_steps"]]

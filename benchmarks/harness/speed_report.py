@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from lowrank_tools import units
 
 from .contestants import LIMIT, OURS, POWER_SGD, WITH_ADAM
-from .tables import DOCS, RESULTS, TOKENS_FILE, markdown, publish
+from .tables import FIGURES, RESULTS, TOKENS_FILE, markdown, publish
 
 RESULTS_FILE = RESULTS / "speed.json"
 ROUND_TRIP_MS = 60
@@ -86,7 +86,7 @@ def _plot(links: dict[str, Any]) -> None:
     axes.set_xticks(multiples, list(links))
     axes.set_yticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
     axes.legend(frameon=False)
-    figure.savefig(DOCS / "speed.png", dpi=100)
+    figure.savefig(FIGURES / "speed.png", dpi=100)
 
 
 def write_report(results: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Separate jobs that train one model, and meet only in an object store. docs/sites.md describes the protocol."""
+"""Separate jobs that train one model, and meet only in an object store. docs/internals/method.md has the protocol."""

@@ -1,4 +1,4 @@
-"""The small objects of a store, and their keys. They are JSON, and docs/formats.md describes them."""
+"""The small objects of a store, and their keys. They are JSON, and docs/internals/formats.md describes them."""
 
 import hashlib
 from collections.abc import Sequence

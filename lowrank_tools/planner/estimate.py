@@ -1,4 +1,4 @@
-"""Bytes, memory and time of a step, by arithmetic. docs/planning.md states the model and how well it holds."""
+"""Bytes, memory and time of a step, by arithmetic. docs/measured/planner.md has the model and its errors."""
 
 import functools
 import json

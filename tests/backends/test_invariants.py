@@ -1,4 +1,4 @@
-"""The invariants of docs/method.md, on every back end. Resuming is in test_checkpoints.py."""
+"""The invariants of docs/internals/method.md, on every back end. Resuming is in test_checkpoints.py."""
 
 import copy
 from contextlib import ExitStack

@@ -45,5 +45,7 @@ def ranges_of(make):
 @pytest.mark.parametrize("make", PHASES, ids=["every step", "local steps"])
 def test_a_profile_names_the_phases_of_a_step_as_the_docs_do(ranks, make):
     found = ranks(4).run(ranges_of, make)[0]
-    documented = re.findall(r"`lowrank::([\w ]+)`", (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8"))
+    documented = re.findall(
+        r"`lowrank::([\w ]+)`", (Path(__file__).parents[2] / "docs/internals/method.md").read_text("utf-8")
+    )
     assert PHASES[make] | {"exchange"} == found and found <= set(documented)

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.harness.ledger import Ledger
-from benchmarks.harness.tables import DOCS, markdown, publish
+from benchmarks.harness.tables import FIGURES, markdown, publish
 from lowrank_tools.planner.measured import Measurement
 
 from . import for_the_planner
@@ -137,4 +137,4 @@ def _plot(results: Ledger, adamw: Run) -> None:
     ticks = [0.01, 0.064, 0.32, 1, 16]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     figure.legend(frameon=False, loc="outside right upper")
-    figure.savefig(DOCS / "local-steps.png", dpi=100)
+    figure.savefig(FIGURES / "local-steps.png", dpi=100)
