@@ -88,7 +88,7 @@ def race() -> None:
 def peaks() -> None:
     rows = []
     for backend, size in (("zero2", 1), ("fsdp2", 2)):
-        dense = memory.peak(MEMORY_MODEL, size, Setup(backend if size > 1 else "zero0", dense=True))
+        dense = memory.peak_of_adamw(MEMORY_MODEL, backend, size)
         row = {"Back end": backend, "Ranks a node": size, "AdamW on one such node": units.size(dense)}
         for rule, heading in (("adam", "Local AdamW"), ("muon", "Local Muon")):
             setup = Setup(backend, LOCAL | {"node_size": size, "rule": rule})

@@ -20,12 +20,16 @@ WITH_EVERY_RULE = {("zero2", 1), ("zero3", 2), ("fsdp2", 2)}
 
 def peak(model: str, ranks: int, setup: Setup) -> int:
     with Cluster(ranks, timeout=600) as cluster:
-        return max(cluster.run(job.peak_memory, job.Job, setup, replace(PRESETS[model], sequence_length=16), 1))
+        return max(cluster.run(job.peak_memory, setup, replace(PRESETS[model], sequence_length=16)))
+
+
+def peak_of_adamw(model: str, backend: str, size: int) -> int:
+    """Measure one node. Stock ZeRO has nothing to shard over on one rank, so stage 0 stands for it there."""
+    return peak(model, size, Setup("zero0" if size == 1 and backend.startswith("zero") else backend, dense=True))
 
 
 def _row(model: str, backend: str, size: int) -> dict[str, object]:
-    """Stock ZeRO has nothing to shard over on one rank, so stage 0 stands for it there."""
-    dense = peak(model, size, Setup("zero0" if size == 1 and backend.startswith("zero") else backend, dense=True))
+    dense = peak_of_adamw(model, backend, size)
     row: dict[str, object] = {"Back end": backend, "Ranks a node": size, "AdamW on one such node": units.size(dense)}
     for heading, rule in RULES.items():
         row[heading] = ""

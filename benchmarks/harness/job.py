@@ -115,16 +115,14 @@ def resident(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
 
 
-def peak_memory(kind: type[Job], *args: Any) -> int:
+def peak_memory(setup: Setup, preset: models.Preset) -> int:
     """How far this rank's resident memory rises, at most, in the third step of a new job. For a fresh process."""
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 16)  # A freed tensor goes back to the system at once.
-    kind(args[0], models.PRESETS["micro"], 1).step()  # Pages in the libraries' code.
-    before, job = resident("VmRSS"), kind(*args)
-    sequences, job.sequences = job.sequences, 1
+    Job(setup, models.PRESETS["micro"], 1).step()  # Pages in the libraries' code.
+    before, job = resident("VmRSS"), Job(setup, preset, 1)
     for _ in range(2):
         job.step()
-    job.sequences = sequences
     gc.collect()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

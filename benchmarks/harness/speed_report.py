@@ -68,11 +68,13 @@ def _unshaped_table(cases: list[dict[str, Any]]) -> str:
 
 
 def _delayed_table(cases: dict[str, dict[str, Steps]]) -> str:
-    def round_trips(restart: str, name: str) -> str:
+    name = OURS[0]
+
+    def round_trips(restart: str) -> str:
         delayed, base, unit = _waiting(cases[restart][name]), _waiting(cases["base"][name]), ROUND_TRIP_MS / 1000
         return f"{(fmean(delayed) - fmean(base)) / unit:.1f} ± {_error(delayed, base) / unit:.1f}"
 
-    return markdown([{"`tcp_slow_start_after_idle`": on} | {"Round trips": round_trips(on, OURS[0])} for on in "10"])
+    return markdown([{"`tcp_slow_start_after_idle`": on, "Round trips": round_trips(on)} for on in "10"])
 
 
 def _plot(links: dict[str, Any]) -> None:

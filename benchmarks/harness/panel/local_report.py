@@ -18,7 +18,7 @@ from .studies import BUDGETS, PANEL, SEEDS, search, tuned_adamw
 LOCAL_STEPS = {0.064: 10, 0.016: 20}
 """By the budget. The long run has at least 100 syncs with either."""
 TRIALS = 3
-OURS, WITH_ADAMW = "lowrank, local steps", "AdamW as the node's optimizer"
+OURS = "lowrank, local steps"
 ENTRIES: dict[str, dict[str, Any]] = {
     OURS: {"contestant": "local steps", "rule": "muon", "outer_lr": 0.8, "outer_momentum": 0.6},
     "MuLoCo": {"contestant": "muloco", "rule": "muon", "outer_lr": 0.8, "outer_momentum": 0.6},
@@ -49,7 +49,7 @@ def variants(results: Ledger, adamw: Run) -> dict[str, Run]:
     """Return changes to lowrank's best trial, which get no search of their own."""
     loose = tuned(results, adamw, OURS, 0.064)
     runs = {f"{n} nodes": replace(loose, nodes=n) for n in (2, 8)}
-    runs[WITH_ADAMW] = first_trial(adamw, OURS, 0.064, rule="adam")
+    runs["AdamW as the node's optimizer"] = first_trial(adamw, OURS, 0.064, rule="adam")
     runs["Whole 2-bit deltas"] = replace(loose, bits=0.25)
     return runs
 
