@@ -28,7 +28,7 @@ from tests.layouts import with_frozen_as_buffers
 ADAMW = Run(Workload("llama", 64, "prose", 300, 20, 256), "dense", 3e-3, 1e-2, bf16=False)
 FIXED_BITS = {"Dense 1 bit": 1, "Dense 2 bits": 2, "Dense Muon": 32, "Dense SOAP": 32}
 RULES = ("adam", "eigen", "muon")
-ENTRIES = studies.ENTRIES | studies.CEILINGS
+ENTRIES = studies.ENTRIES | studies.CEILINGS | {"lowrank, adam": studies.Entry({"contestant": "lowrank"}, ())}
 
 
 @pytest.fixture(scope="module")
