@@ -35,7 +35,7 @@ def test_the_smoke_run_makes_every_table_on_a_bare_machine_and_leaves_the_docs_a
     written = "".join((tmp_path / f"new/tables/{part}.md").read_text(encoding="utf-8") for part in parts)
     assert re.findall(r"^\|.*", written, re.MULTILINE) == re.findall(r"^\|.*", done.stdout, re.MULTILINE)
     assert re.search(r"\| loss [23]\.\d+, 3\d× fewer", written) and "| 1 passed" in written
-    assert written.count("| `micro`") == 8 and "| lowrank, Muon |" in written and "| lowrank, `adam` |" in written
+    assert written.count("| `micro`") == 8 and "| lowrank, 0.32 bits |" in written and "| lowrank, `adam` |" in written
     assert (ROOT / "docs/measured/gpu.md").read_text(encoding="utf-8") == before
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -39,12 +40,13 @@ def examples(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
 
 
 def tests(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
-    """The clusters share the time. One that runs out of it has failed only if a test has, or none has passed."""
+    """The clusters run side by side. One that runs out of time has failed only if a test has, or none has passed."""
     clusters = {"side_stream and fsdp2 and 2x2": TEST_CLUSTERS["2x2"]} if smoke else TEST_CLUSTERS
+    pytest = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_gpu.py", "-k"]
+    with ThreadPoolExecutor(len(clusters)) as pool:
+        outcomes = list(pool.map(lambda keyword: capture_until(deadline, [Command([*pytest, keyword])]), clusters))
     failed = False
-    for index, (keyword, ranks) in enumerate(clusters.items()):
-        command = Command([sys.executable, "-m", "pytest", "-q", "--all", "tests/test_gpu.py", "-k", keyword])
-        status, printed = capture_until(_share_of(deadline, len(clusters) - index), [command])
+    for ranks, (status, printed) in zip(clusters.values(), outcomes):
         counts = re.findall(r"\d+ (?:passed|failed|skipped|error)", printed.strip().rpartition("\n")[2])
         result = ", ".join([*counts, *(["out of time"] if status is None else [])]) or "FAILED"
         failed |= bool(status) or "passed" not in result or "failed" in result or "error" in result
