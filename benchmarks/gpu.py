@@ -13,10 +13,11 @@ PARTS = {
     "example": ("gpu_launches", "examples"),
     "tests": ("gpu_launches", "tests"),
     "step": ("gpu_step", "table"),
-    "pretraining": ("gpu_pretraining", "table"),
+    "pretraining": ("gpu_pretraining", "pretraining"),
+    "tuning": ("gpu_pretraining", "tuning"),
 }
 """The module and the function that yield each one's rows. Only the part's own process imports them."""
-SECONDS = 480
+SECONDS = 590
 SPARE_SECONDS = 30
 """A part plans to end this long before it would be stopped."""
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks.harness.ledger import Ledger
+from benchmarks.harness.search import best_trial
 
 from .contestant import Run
 from .workload import Workload
@@ -14,14 +15,6 @@ TIGHT_BITS = 0.32
 BUDGETS = (None, TIGHT_BITS)
 SEEDS = (0, 1, 2)
 ADAMW_TRIALS, MUON_TRIALS, RIVAL_TRIALS = 8, 3, 5
-MOMENTA = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
-LADDERS = {
-    "beta1": (0.0, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95),
-    "muon_momentum": MOMENTA,
-    "outer_momentum": MOMENTA,
-    "outer_lr": (0.4, 0.6, 0.8, 1.0),
-}
-"""The values that a search may give these knobs. It doubles and halves the others."""
 SHORTER = 0.7
 """AdamW also trains for this share of the steps, which tells what a difference in loss is worth in tokens."""
 
@@ -92,30 +85,8 @@ OTHER_RIVALS = ("lowrank", "PowerSGD, Muon", "Dense 1 bit", "Dense 2 bits", "GaL
 """These meet on one seed, at the default budget."""
 
 
-def _neighbour(run: Run, knob: str, direction: int) -> Run:
-    value = getattr(run, knob)
-    if ladder := LADDERS.get(knob):
-        value = ladder[min(max(ladder.index(value) + direction, 0), len(ladder) - 1)]
-    else:
-        value = float(f"{value * 2.0**direction:.3g}")
-    change: dict[str, Any] = {knob: value}
-    return replace(run, **change)
-
-
-def search(results: Ledger, best: Run, knobs: Sequence[str], trials: int) -> Run:
-    """Walk each knob in turn for as long as the loss falls. Each leaves a trial for every later one."""
-    tried = {best}
-    for index, knob in enumerate(knobs):
-        start, most = best, trials - len(knobs[index + 1 :])
-        for direction in (-1, 1) if knob == "beta1" or knob.endswith("momentum") else (1, -1):
-            while len(tried) < most and (candidate := _neighbour(best, knob, direction)) not in tried:
-                tried.add(candidate)
-                if results[candidate]["loss"] >= results[best]["loss"]:
-                    break
-                best = candidate
-            if best != start:
-                break
-    return best
+def search(results: Ledger, start: Run, knobs: Sequence[str], trials: int) -> Run:
+    return best_trial(lambda run: results[run]["loss"], start, knobs, trials)
 
 
 def tuned_adamw(results: Ledger, start: Run) -> Run:
