@@ -13,8 +13,8 @@ PARTS = {
     "example": ("gpu_launches", "examples"),
     "tests": ("gpu_launches", "tests"),
     "step": ("gpu_step", "table"),
-    "pretraining": ("gpu_pretraining", "pretraining"),
     "tuning": ("gpu_pretraining", "tuning"),
+    "pretraining": ("gpu_pretraining", "pretraining"),
 }
 """The module and the function that yield each one's rows. Only the part's own process imports them."""
 SECONDS = 590
