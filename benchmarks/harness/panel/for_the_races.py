@@ -22,7 +22,7 @@ def record(results: Ledger) -> None:
     on_short["PowerSGD"] = studies.tuned_entry(results, short, "PowerSGD")
     every_step = local_report.every_step(long)
     on_long = {"eigen": every_step["lowrank"][0], "PowerSGD": every_step["PowerSGD"][0]}
-    on_long["local Muon"] = local_report.first_trial(long, local_report.OURS, 0.064)
+    on_long["local Muon"] = local_report.tuned(results, long, local_report.OURS, 0.064)
     on_long["local AdamW"] = local_report.first_trial(long, local_report.OURS, 0.064, rule="adam")
     needed = {
         "Llama": _needed(results, on_short, short, studies.SEEDS),
