@@ -40,10 +40,10 @@ def _with_or_without(local_steps: int | None) -> list[Measurement]:
 def tokens_needed(rule: str, local_steps: int | None, nodes: int, bits: float) -> float:
     """Return the tokens for AdamW's loss, as a multiple of AdamW's.
 
-    At every step, the rule "adam" stands for all but the eigen rule. With local steps Muon stands for all, since
-    AdamW ties with it where both were run.
+    At every step, the rule "adam" stands for any that a user has registered. With local steps Muon stands for all,
+    since AdamW ties with it where both were run.
     """
-    stand_in = "muon" if local_steps else "eigen" if rule == "eigen" else "adam"
+    stand_in = "muon" if local_steps else rule if rule in ("eigen", "muon") else "adam"
     rows = [row for row in _with_or_without(local_steps) if row.rule == stand_in and row.tokens is not None]
     by_bits = {1 / row.bits: 1 + (row.tokens or 0) for row in rows if row.nodes in (None, PANEL_NODES)}
     tokens = _between(by_bits, 1 / bits)

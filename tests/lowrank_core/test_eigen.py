@@ -171,7 +171,14 @@ def test_the_planned_state_and_bytes_are_the_engines():
 def test_the_planner_quotes_its_losses_for_no_other_rule():
     for bits in torch.linspace(0.1, 2, 200).tolist():
         quoted = [measured.nearest(rule, None, 4, bits).rule for rule in ("adam", "muon", "eigen")]
-        assert "eigen" not in quoted[:2] and quoted[2] == "eigen"
+        assert quoted == ["adam", "muon", "eigen"]
+
+
+@pytest.mark.parametrize("rule", ["adam", "muon", "eigen"])
+@pytest.mark.parametrize("bits", [0.32, 1.06])
+def test_the_planner_counts_the_tokens_of_the_measurement_that_it_quotes(rule, bits):
+    quoted = measured.nearest(rule, None, 4, bits)
+    assert measured.tokens_needed(rule, None, 4, quoted.bits) == pytest.approx(1 + quoted.tokens)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
