@@ -63,12 +63,13 @@ def test_it_follows_the_reference(ranks, shape, rule):
     assert max(ranks(shape[0] * shape[1] * shape[2]).run(distance, shape, rule)) < TOLERANCE
 
 
-def with_and_without(shape, folder):
-    parallel = Parallel(shape)
+def with_and_without(shape, rule, folder):
+    parallel = Parallel(shape, rule=rule)
     parallel.train(range(3))
     fsdp_lowrank.save_checkpoint(folder / "own", parallel.optimizer)
     save_distributed(parallel, folder / "distributed")
-    others = [Script(kind, untied(1)).with_lowrank() for kind in ("ddp", "hybrid")] + [Parallel(shape, seed=1)]
+    others = [Script(kind, untied(1)).with_lowrank(rule=rule) for kind in ("ddp", "hybrid")]
+    others.append(Parallel(shape, seed=1, rule=rule))
     fsdp_lowrank.load_checkpoint(folder / "own", others[0].optimizer)
     load_distributed(others[1], folder / "distributed")
     fsdp_lowrank.save_checkpoint(folder / "back", others[1].optimizer)
@@ -79,9 +80,10 @@ def with_and_without(shape, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(2, 1, 2), (1, 2, 2)], ids=str)
-def test_its_checkpoints_load_without_it_and_back(ranks, tmp_path, shape):
-    ranks(4).run(with_and_without, shape, tmp_path)
+@pytest.mark.parametrize(("shape", "rule"), [((2, 1, 2), "eigen"), ((1, 2, 2), "adam")], ids=str)
+def test_its_checkpoints_load_without_it_and_back(ranks, tmp_path, shape, rule):
+    """The others have two nodes. The eigen rule measures each node's gradient, so on one it takes other steps."""
+    ranks(4).run(with_and_without, shape, rule, tmp_path)
 
 
 def eigen_with_and_without():

@@ -20,7 +20,7 @@ from torch.nn.utils import clip_grad_norm_
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, distance_from_reference, follower_of
-from lowrank_tools.training.backends import Setup
+from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.probe import SETTINGS, Block, Probe, batch
 from tests.layouts import cases, probe, train
 
@@ -134,12 +134,26 @@ def test_flat_fsdp2_reduces_inside_nodes(ranks, holds_back):
 
 
 def large_vocabulary(backend):
-    return distance_from_reference(Setup(backend, {"node_size": 2}), Probe(128_256, layers=1), steps=3)
+    return distance_from_reference(Setup(backend, {"node_size": 2, "rule": "adam"}), Probe(128_256, layers=1), steps=3)
 
 
 @pytest.mark.slow
 def test_a_128k_vocabulary(ranks):
     assert ranks(4).run(large_vocabulary, "fsdp2")[0] < TOLERANCE
+
+
+def large_vocabulary_under_eigen(backend):
+    trainee = prepare(Probe(128_256, layers=1), Setup(backend, SETTINGS | {"node_size": 2}))
+    train(trainee, range(3))
+    return trainee.weights()
+
+
+@pytest.mark.slow
+def test_a_128k_vocabulary_under_the_eigen_rule(ranks):
+    """Its reference would keep 128k × 128k numbers, so DDP stands in for that."""
+    sharded, whole = (ranks(4).run(large_vocabulary_under_eigen, backend)[0] for backend in ("fsdp2", "ddp"))
+    torch.testing.assert_close(sharded, whole, atol=2e-4, rtol=0)
+    assert (whole["head.weight"] - Probe(128_256, layers=1).head.weight).abs().mean() > 1e-3
 
 
 def stock_clipping_and_scaling(backend, node_size):
