@@ -20,7 +20,7 @@ from torch.nn.utils import clip_grad_norm_
 import fsdp_lowrank
 from fsdp_lowrank import LowRankError
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, distance_from_reference, follower_of
-from lowrank_tools.training.backends import Setup, prepare
+from lowrank_tools.training.backends import Setup
 from lowrank_tools.training.probe import SETTINGS, Block, Probe, batch
 from tests.layouts import cases, probe, train
 
@@ -143,7 +143,7 @@ def test_a_128k_vocabulary(ranks):
 
 
 def large_vocabulary_under_eigen(backend):
-    trainee = prepare(Probe(128_256, layers=1), Setup(backend, SETTINGS | {"node_size": 2}))
+    trainee = probe(backend, 2, Probe(128_256, layers=1))
     train(trainee, range(3))
     return trainee.weights()
 
