@@ -22,8 +22,8 @@ FORBIDDEN = {
     "fsdp_lowrank": {"ds_lowrank", "lowrank_tools", "benchmarks", "deepspeed"},
     "lowrank_tools": {"benchmarks"},
 }
-OF_NAMED_TUPLES = ("_replace", "_asdict", "_fields")
-"""Public, despite the underscore."""
+DOCUMENTED = ("_replace", "_asdict", "_fields", "_current_frames")
+"""Python's manual has these, of named tuples and of `sys`, despite the underscore."""
 
 
 def nodes(path):
@@ -44,7 +44,7 @@ def test_private_attributes_of_other_objects_are_used_only_in_the_private_module
         for node in nodes(path):
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
                 is_own = ast.unparse(node.value) in ("self", "super()")
-                assert is_own or node.attr in OF_NAMED_TUPLES, f"{path}:{node.lineno}"
+                assert is_own or node.attr in DOCUMENTED, f"{path}:{node.lineno}"
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from lowrank_core.comm.agreement import gather_json
 from lowrank_core.comm.collectives import world_rank
 from lowrank_core.comm.stopwatch import Stopwatch
 
+from .exiting import wait_for_callbacks
 from .pace import Pace
 from .ranks import Ranks, T, Waits
 from .store import Store
@@ -58,3 +59,4 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     asyncio.run_coroutine_threadsafe(cancel_all(), loop)
     if thread is not threading.current_thread():
         thread.join(SECONDS_TO_STOP)
+        wait_for_callbacks()

@@ -1,6 +1,7 @@
 """A run's objects, in a bucket or a folder. A request that fails is repeated until the store answers."""
 
 import asyncio
+import atexit
 import os
 import secrets
 from collections import Counter, deque
@@ -15,6 +16,7 @@ from obstore.store import LocalStore, from_url
 
 from lowrank_core.errors import LostPeer, LowRankError
 
+from .exiting import wait_for_callbacks
 from .sealing import seal, unseal
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ SMALL_BYTES, TRANSFERS_AT_ONCE = 1 << 14, 8
 _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
 _TAKEN = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
 _REFUSED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, NotImplementedError, *_ABSENT)
+
+atexit.register(wait_for_callbacks)
 
 
 class Missing(Exception):

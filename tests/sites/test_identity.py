@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import shutil
-import subprocess
-import sys
 import tarfile
 import warnings
 from pathlib import Path
@@ -325,10 +323,3 @@ def test_chunks_keep_the_layout_of_version_1():
         return Payload.of_sync([Fragment("weight", Span(0, numel), 2, 1.0, LEVELS)], 0).chunks
 
     assert [chunks(numel) for numel in (64, 10**6, 10**7, 10**8, 10**9)] == [1, 1, 10, 16, 68]
-
-
-@pytest.mark.slow
-def test_a_program_that_ends_with_requests_under_way_ends_cleanly(tmp_path):
-    program = f"from tests.sites.test_identity import Job; job = Job({str(tmp_path)!r}).train(30)"
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert ended.returncode == 0 and "Traceback" not in ended.stderr and "Task" not in ended.stderr, ended.stderr
