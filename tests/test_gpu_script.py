@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.harness import gpu_launches
-from benchmarks.harness.deadline import Command, capture_until
+from benchmarks.harness.deadline import Command, capture_each_until, capture_until
 
 ROOT = Path(__file__).parents[1]
 MISSING = ("deepspeed", "hjson", "filetype", "backports", "pyarrow", "hypothesis", "matplotlib", "accelerate", "psutil")
@@ -54,6 +55,23 @@ def test_a_command_that_will_not_stop_is_killed_with_its_children_and_its_output
         while psutil.Process(int(printed)).status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < give_up_at, "The child is still running."
             time.sleep(0.05)
+
+
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts a job in the background with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_commands_that_run_side_by_side(tmp_path, ctrl_c_interrupts):
+    first = f"touch {tmp_path}/begun; sleep 60; touch {tmp_path}/first"
+    second = f"until [ -e {tmp_path}/begun ]; do sleep 0.1; done; kill -INT $PPID; sleep 60; touch {tmp_path}/second"
+    with pytest.raises(KeyboardInterrupt):
+        capture_each_until(time.monotonic() + 600, [Command(["bash", "-c", each]) for each in (first, second)])
+    assert [each.name for each in tmp_path.iterdir()] == ["begun"]
 
 
 @pytest.mark.slow

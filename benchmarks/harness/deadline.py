@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -20,10 +22,12 @@ class Command(NamedTuple):
     environment: Mapping[str, str] = {}
 
 
-def run_until(deadline: float, commands: Sequence[Command], output: IO[str] | None = None) -> int | None:
+def run_until(
+    deadline: float, commands: Sequence[Command], output: IO[str] | None = None, stop: threading.Event | None = None
+) -> int | None:
     """Run all at once, from the checkout. Return the first status that is not 0, or 0; or None if time ran out.
 
-    `deadline` is by `time.monotonic`.
+    `deadline` is by `time.monotonic`. Setting `stop` ends the time at once.
     """
     processes = [
         subprocess.Popen(
@@ -33,7 +37,7 @@ def run_until(deadline: float, commands: Sequence[Command], output: IO[str] | No
     ]
     try:
         while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or (stop is not None and stop.is_set()):
                 return None
             time.sleep(0.1)
         return next(filter(None, statuses), 0)
@@ -41,15 +45,27 @@ def run_until(deadline: float, commands: Sequence[Command], output: IO[str] | No
         _stop(processes)
 
 
-def capture_until(deadline: float, commands: Sequence[Command]) -> tuple[int | None, str]:
+def capture_until(
+    deadline: float, commands: Sequence[Command], stop: threading.Event | None = None
+) -> tuple[int | None, str]:
     """As `run_until`, with what the commands have printed. That is shown too, unless they succeeded."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
-        status = run_until(deadline, commands, output)
+        status = run_until(deadline, commands, output, stop)
         output.seek(0)
         printed = output.read()
     if status != 0:
         print(printed, flush=True)
     return status, printed
+
+
+def capture_each_until(deadline: float, commands: Sequence[Command]) -> list[tuple[int | None, str]]:
+    """Run them side by side, each to its own end. Ctrl-C reaches only this thread, which passes it on."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(commands)) as pool:
+        try:
+            return list(pool.map(lambda command: capture_until(deadline, [command], stop), commands))
+        finally:
+            stop.set()
 
 
 def _stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:

@@ -4,7 +4,6 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -12,7 +11,7 @@ from lowrank_tools.training.backends import has_deepspeed
 from lowrank_tools.training.launch import free_port
 
 from .cluster import as_a_host_of_its_own
-from .deadline import Command, capture_until
+from .deadline import Command, capture_each_until, capture_until
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 DEEPSPEED = (sys.executable, "-m", "deepspeed.launcher.runner")
@@ -43,8 +42,7 @@ def tests(smoke: bool, deadline: float) -> Iterator[dict[str, str]]:
     """The clusters run side by side. One that runs out of time has failed only if a test has, or none has passed."""
     clusters = {"side_stream and fsdp2 and 2x2": TEST_CLUSTERS["2x2"]} if smoke else TEST_CLUSTERS
     pytest = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_gpu.py", "-k"]
-    with ThreadPoolExecutor(len(clusters)) as pool:
-        outcomes = list(pool.map(lambda keyword: capture_until(deadline, [Command([*pytest, keyword])]), clusters))
+    outcomes = capture_each_until(deadline, [Command([*pytest, keyword]) for keyword in clusters])
     failed = False
     for ranks, (status, printed) in zip(clusters.values(), outcomes):
         counts = re.findall(r"\d+ (?:passed|failed|skipped|error)", printed.strip().rpartition("\n")[2])
