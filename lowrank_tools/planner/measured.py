@@ -43,8 +43,9 @@ def tokens_needed(rule: str, local_steps: int | None, nodes: int, bits: float) -
     At every step, the rule "adam" stands for any that a user has registered. With local steps Muon stands for all,
     since AdamW ties with it where both were run.
     """
-    stand_in = "muon" if local_steps else rule if rule in ("eigen", "muon") else "adam"
-    rows = [row for row in _with_or_without(local_steps) if row.rule == stand_in and row.tokens is not None]
+    rows = [row for row in _with_or_without(local_steps) if row.tokens is not None]
+    stand_in = "muon" if local_steps else rule if any(row.rule == rule for row in rows) else "adam"
+    rows = [row for row in rows if row.rule == stand_in]
     by_bits = {1 / row.bits: 1 + (row.tokens or 0) for row in rows if row.nodes in (None, PANEL_NODES)}
     tokens = _between(by_bits, 1 / bits)
     if not local_steps:
