@@ -12,7 +12,7 @@ from benchmarks.harness.ledger import Ledger, digest
 from benchmarks.harness.panel import bf16, for_the_planner, for_the_races, local_report, report, studies
 from benchmarks.harness.panel.comparison import compare, extra_tokens
 from benchmarks.harness.panel.contestant import Run
-from benchmarks.harness.panel.results import CONTESTANTS
+from benchmarks.harness.panel.results import CONTESTANTS, code_of
 from benchmarks.harness.panel.soap import Soap
 from benchmarks.harness.panel.threaded_nodes import ThreadedNodes
 from benchmarks.harness.panel.training import train
@@ -126,6 +126,11 @@ def test_a_result_is_used_again_only_while_its_code_is_the_same(tmp_path):
         source.write_text(code)
         losses.append(ledger[ADAMW]["loss"])
     assert losses == [1, 1, 2]
+
+
+def test_the_eigen_rules_code_counts_only_for_its_own_runs():
+    eigen, adam = (replace(ADAMW, contestant="lowrank", rule=rule) for rule in ("eigen", "adam"))
+    assert code_of(replace(eigen, settings='{"rule": "adam"}')) == code_of(adam) != code_of(eigen)
 
 
 def test_a_search_finds_the_best_beta_and_rates_and_keeps_to_its_trials(tmp_path):

@@ -17,14 +17,16 @@ STEP = (
     *(f"lowrank_core/planning/{name}.py" for name in ("chunks", "schedule")),
 )
 """What decides lowrank's numbers, once the ranks have been chosen."""
+EIGEN = ("lowrank_core/method/eigen/*.py", "lowrank_core/strategies/every_step/eigen.py")
+"""The part of that which no other rule runs."""
 METHOD = (*STEP, *(f"lowrank_core/planning/{name}.py" for name in ("budget", "eigen", "matrix_plans", "selection")))
 
 
 @functools.cache
-def digest(patterns: tuple[str, ...], root: Path = PROJECT) -> str:
+def digest(patterns: tuple[str, ...], root: Path = PROJECT, without: tuple[str, ...] = ()) -> str:
     """Of the code in these files. Comments, docstrings and layout do not count."""
-    files = sorted({file for pattern in patterns for file in root.glob(pattern)})
-    code = "".join(_bare(file.read_text(encoding="utf-8")) for file in files)
+    named, left_out = ({file for pattern in some for file in root.glob(pattern)} for some in (patterns, without))
+    code = "".join(_bare(file.read_text(encoding="utf-8")) for file in sorted(named - left_out))
     return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.ledger import STEP, Ledger, digest
+from benchmarks.harness.ledger import EIGEN, STEP, Ledger, digest
 from lowrank_tools.training.models import lr_factor
 
 from . import local_rivals, rivals
@@ -53,7 +53,8 @@ def code_of(run: Run) -> str:
     own = {"dense": (), "lowrank": _OURS}.get(run.contestant, _RIVALS)
     if issubclass(CONTESTANTS[run.contestant], Nodes):
         own = _NODES
-    return digest((*_TRAINING, *own, *(_SOAP if run.rule == "soap" else ())))
+    is_eigen = run.contestant == "lowrank" and settings_of(run).rule == "eigen"
+    return digest((*_TRAINING, *own, *(_SOAP if run.rule == "soap" else ())), without=() if is_eigen else EIGEN)
 
 
 def open_results(novels: Path, path: Path) -> Ledger:
