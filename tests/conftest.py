@@ -34,7 +34,7 @@ LONG = (
     r"^test_with_compression_it_follows_the_reference.*-1\]",
     r"^test_experts_get_the_norms.*\[(adam|copies in a node)\]",
     r"^test_reading_and_torchs_clipping.*\[hybrid\]",
-    r"^test_(elastic_torchrun|the_deepspeed_launcher|the_start_keeps_up|a_128k_vocabulary)",
+    r"^test_(elastic_torchrun|the_deepspeed_launcher|a_128k_vocabulary)",
 )
 """Costly tests, most of which repeat others on one more layout. .ci/run has no time for them."""
 

@@ -12,8 +12,11 @@ from torch import Tensor
 FIRST_GUESS = 2.0**-20
 """The rows' energy before any has been measured. The columns' energies have a mean of 1."""
 LOWEST, HIGHEST = 2.0**-60, 2.0**60
-FLOOR = 2.0**-10
-"""No energy is less than this share of the mean."""
+FLOOR, TOKEN_FLOOR = 2.0**-10, 2.0**-3
+"""No energy is less than this share of the mean.
+
+A token that has long been absent may come at any step. Far above its energy, it would drown the others in its block.
+"""
 MEMORY = 25
 """The steps that an energy averages."""
 LARGEST_RISE, LARGEST_FALL = 14, 0.9
@@ -43,10 +46,10 @@ def later_factors(mean_changes: Tensor, steps_measured: int, step: int) -> Tenso
     return mean_changes.clamp_min(-LARGEST_FALL).mul_(weight).add_(1)
 
 
-def rescale(energy: Tensor, factors: Tensor, keeps_level: bool) -> None:
+def rescale(energy: Tensor, factors: Tensor, keeps_level: bool, floor: float = FLOOR) -> None:
     """In place."""
     mean = exact_mean(energy.mul_(factors).clamp_(LOWEST, HIGHEST))
-    energy.clamp_min_(mean * FLOOR)
+    energy.clamp_min_(mean * floor)
     if keeps_level:
         energy.div_(mean)
 

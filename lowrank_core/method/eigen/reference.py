@@ -87,7 +87,8 @@ class Reference:
         if side == 0:
             self.live |= ratios.any(0)
         new = new.clamp(2.0**-60, 2.0**60)
-        self.energies[side] = new.clamp_min(new.mean() / 1024) / (new.mean() if side == 1 else 1)
+        floor = new.mean() / (8 if side == 0 and self.is_table else 1024)
+        self.energies[side] = new.clamp_min(floor) / (new.mean() if side == 1 else 1)
         if side == 0 and not self.is_table:
             is_measured = self.live & self.live[self.strong :].any()
             self.energies[0] = self.energies[0].where(is_measured, self.energies[0].mean())
