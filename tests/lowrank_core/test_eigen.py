@@ -116,35 +116,6 @@ def test_a_row_that_never_had_a_gradient_stays_put_and_one_that_comes_late_is_tr
     assert torch.cosine_similarity(start[41] - table.weight[41], late, 0) > 0.5
 
 
-def arrivals_after_a_calm(gradient, wire_bits=None):
-    """Return what arrives in each of 50 steps, of which the first has this gradient on top of the usual noise."""
-    table, arrivals, stock = nn.Embedding(4096, 32), [], Stack._direction
-    threads = on_nodes(table, 1, wire_bits=wire_bits, bits=4, max_grad_norm=1e9)  # Without it, a spike is damped.
-
-    def recording(stack, arrived, *more):
-        arrivals.append(plain(stack._state, arrived))
-        return stock(stack, arrived, *more)
-
-    with mock.patch.object(Stack, "_direction", recording):
-        for step in range(60):
-            threads.step({table.weight: 1e-4 * (torch.randn(1, 4096, 32) + (step == 10) * gradient)})
-    return 1e4 * torch.stack(arrivals[10:])
-
-
-@pytest.mark.parametrize("wire_bits", [None, 2])
-def test_a_rare_token_arrives_without_drowning_its_neighbours(wire_bits):
-    gradient = torch.zeros(4096, 32)
-    gradient[100] = 60 * torch.randn(32)
-    arrivals = arrivals_after_a_calm(gradient, wire_bits)
-    assert arrivals[:, 101:104].square().mean((1, 2)).max().sqrt() < 5
-    assert (arrivals[:, 100].sum(0) - gradient[100]).norm() < 0.3 * gradient.norm()
-
-
-def test_a_jump_of_a_whole_table_is_not_held_back():
-    gradient = 1000 * torch.randn(4096, 32)
-    assert (arrivals_after_a_calm(gradient)[:6].sum(0) - gradient).norm() < 0.3 * gradient.norm()
-
-
 @pytest.mark.parametrize("size", [1e-6, 1.0, 1e4])
 def test_a_later_step_has_one_size_at_any_scale_of_the_gradient_and_fades_without_one(size):
     layer, lengths = nn.Linear(64, 32, bias=False), []

@@ -48,12 +48,6 @@ SILENT_DECAY = 0.9
 Its rounding errors would die out more slowly than the peak that scales a step, and so keep the weights moving.
 """
 
-COARSE_BITS, LARGEST_ENTRY = 2, 6
-"""On a wire with so few bits, a table's entries are cut off at this multiple of their spread. The rest waits.
-
-A block has one scale and no zero, so one very large entry would turn all its neighbours into noise of its own size.
-"""
-
 State = Mapping[str, Tensor]
 """Fields (b, ...) by the names that checkpoints give them."""
 
@@ -149,14 +143,12 @@ class Stack:
         row_energy = self._energies[LEFT] * state[LIVE_ROWS] if slab.is_table else self._energies[LEFT]
         self._spreads = self.due.spreads(row_energy, self._energies[RIGHT], state[WAITS], self._cores.dtype)
 
-    def offer(self, refresh: Refresh | None, bits: int) -> Offer:
-        """Return what this node sends over a wire of so many `bits` an entry. It changes no state."""
+    def offer(self, refresh: Refresh | None) -> Offer:
+        """Return what this node sends. It changes no state."""
         waiting = self.due.of(self._cores).add_(self.due.of(self._state[RESIDUAL]))
         entries = waiting.div_(self._spreads)
         if self._slab.is_table:
             entries.nan_to_num_(0, 0, 0)  # A row that is not live has no spread.
-            if bits <= COARSE_BITS:
-                _cut_off(entries)
         if refresh is None:
             return Offer(entries)
         side = refresh.side
@@ -314,11 +306,3 @@ class Stack:
             frame.out_of_frame(facing(cores, side), self._bases[side])
             frame.into_frame(facing(cores, side), rounded)
         basis.copy_(new)
-
-
-def _cut_off(entries: Tensor) -> None:
-    """In place. The limit rises with a slab's mean magnitude, so a jump of the whole gradient is not held back."""
-    dtype = torch.promote_types(entries.dtype, torch.float32)
-    sums = torch.linalg.vector_norm(entries, 1, (1, 2, 3), keepdim=True, dtype=dtype)
-    limits = sums.div_(entries.shape[1:].numel()).clamp_min_(1).mul_(LARGEST_ENTRY).to(entries.dtype)
-    entries.clamp_(-limits, limits)

@@ -57,7 +57,7 @@ class EigenBatch(CompressedBatch):
         for slabs in self._rounds:
             with phase("project"), self._state_of(slabs, is_changed=False) as state:
                 stack = Stack(plan.slab, state, some_of(gradients, slabs), task.factor, plan.tiles)
-                offer, message.notes[self, slabs] = stack.offer(refresh, plan.bits), stack.due
+                offer, message.notes[self, slabs] = stack.offer(refresh), stack.due
                 del stack
             with phase("encode"):
                 for name, values, its_bits in zip(Offer._fields, offer, bits):
