@@ -144,7 +144,7 @@ def test_a_128k_vocabulary(ranks):
 
 def large_vocabulary_under_eigen(backend):
     trainee = probe(backend, 2, Probe(128_256, layers=1))
-    train(trainee, range(3))
+    train(trainee, range(5))
     return trainee.weights()
 
 
