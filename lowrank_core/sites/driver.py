@@ -59,4 +59,4 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     asyncio.run_coroutine_threadsafe(cancel_all(), loop)
     if thread is not threading.current_thread():
         thread.join(SECONDS_TO_STOP)
-        wait_for_callbacks()
+        wait_for_callbacks()  # At exit, the store's own wait may have come before these requests were cancelled.
