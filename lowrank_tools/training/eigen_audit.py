@@ -36,17 +36,23 @@ class EigenFollower(Twin):
         self._forecast = engine.expected_clip
 
     def follow_batch(self, tokens: Tensor) -> None:
+        weights = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
+        batches = tokens.chunk(self._engine.layout.topology.nodes)
+        by_node = [torch.autograd.grad(self.model(part), list(weights.values())) for part in batches]
+        self.follow_nodes(dict(zip(weights, map(torch.stack, zip(*by_node)))), self._engine.settings.max_grad_norm)
+
+    def follow_nodes(self, gradients: Mapping[str, Tensor], max_norm: float | None) -> None:
+        """Call it after each step. A gradient is (nodes, ...), and a parameter without one is left as it is."""
         engine, settings, sides, forecast = self._engine, self._engine.settings, self._sides, self._forecast
         self._sides, self._forecast = self._next_sides(), engine.expected_clip
-        weights = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-        batches = tokens.chunk(engine.layout.topology.nodes)
-        by_node = [torch.autograd.grad(self.model(part), list(weights.values())) for part in batches]
-        gradients = dict(zip(weights, map(torch.stack, zip(*by_node))))
-        clip = min(1.0, (settings.max_grad_norm or torch.inf) / (engine.stats.grad_norm + 1e-6))
+        weights = dict(self.model.named_parameters())
+        clip = min(1.0, (max_norm or torch.inf) / (engine.stats.grad_norm + 1e-6))
         for name, param in weights.items():
-            param.grad = clip * gradients[name].mean(0)
+            param.grad = clip * gradients[name].mean(0) if name in gradients else None
         self._adamw.step()
         for shard, slabs in self._slabs.items():
+            if shard.name not in gradients:
+                continue
             plan, weight = engine.plan.matrices[shard.name], weights[shard.name].detach()
             are_due = whole_field(engine, shard, WAITS) == 0
             steps = zip(slabs, _as_slabs(gradients[shard.name], plan).unbind(1), are_due)

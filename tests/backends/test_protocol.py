@@ -20,6 +20,7 @@ from lowrank_core.engine.pending import PendingStep
 from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
 from lowrank_tools.training.backends import Setup, prepare
 from lowrank_tools.training.cores_audit import Follower
+from lowrank_tools.training.eigen_audit import EigenFollower
 from lowrank_tools.training.probe import SETTINGS, batch
 from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.layouts import everything, identical, probe, train
@@ -58,16 +59,16 @@ class Stack(nn.Module):
 class Player:
     """A model under lowrank, and a twin with plain `.grad` that is given the same calls."""
 
-    def __init__(self, kind, seed):
-        self.kind, self.twin, model = kind, Stack(seed), Stack(seed)
-        settings = SETTINGS | {"rule": "adam", "node_size": 2}
+    def __init__(self, kind, seed, rule):
+        self.kind, self.rule, self.twin, model = kind, rule, Stack(seed), Stack(seed)
+        settings = SETTINGS | {"rule": rule, "node_size": 2}
         if kind.startswith("zero"):
             trainee = prepare(model, Setup(kind, settings))
             self.model, self.optimizer = trainee.model, trainee.optimizer
         else:
             self.model = DistributedDataParallel(model) if kind == "ddp" else model
             self.optimizer = fsdp_lowrank.wrap(self.model, **settings)
-        self.follower = Follower(Stack(seed), self.optimizer)
+        self.follower = (EigenFollower if rule == "eigen" else Follower)(Stack(seed), self.optimizer)
         self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False
 
     def forward(self, seed, with_grad):
@@ -113,23 +114,34 @@ class Player:
         else:
             self.optimizer.step()
 
+    def gradients_by_node(self):
+        """Those of the twins, for each parameter that has one on any rank."""
+        gradients = {}
+        for name, param in self.twin.named_parameters():
+            by_rank = torch.zeros(dist.get_world_size(), *param.shape, dtype=torch.float64)
+            by_rank[dist.get_rank()] = 0 if param.grad is None else param.grad
+            is_used = torch.tensor(int(param.grad is not None))
+            dist.all_reduce(by_rank)
+            dist.all_reduce(is_used)
+            if is_used or not self.optimizer.engine.layout.gradients.skips_unused:
+                gradients[name] = by_rank.unflatten(0, (-1, 2)).mean(1) / self.clipped_by
+        return gradients
+
     def follow(self):
-        """The reference takes a step with the mean of the twins' gradients. It is told what clipping has done."""
-        params = list(self.twin.parameters())
-        gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
-        used = torch.tensor([param.grad is not None for param in params], dtype=torch.int64)
+        """The reference takes a step with the twins' gradients. It is told what clipping has done."""
+        gradients = self.gradients_by_node()
         limit = torch.tensor(self.max_norm or torch.inf, dtype=torch.float64)
-        dist.all_reduce(gradient, dist.ReduceOp.AVG)
-        dist.all_reduce(used)
         dist.all_reduce(limit, dist.ReduceOp.MIN)
-        means = (gradient.double() / self.clipped_by).split([param.numel() for param in params])
-        weights = self.follower.model.parameters()
-        loss = sum(weight.flatten() @ mean for weight, mean, is_used in zip(weights, means, used) if is_used)
         if self.was_clipped:
             limit = limit.clamp_max(
                 self.clipped_by * (self.optimizer.stats.grad_norm + 1e-6) if self.clipped_by < 1 else 1e30
             )
-        self.follower.follow(loss, float(limit) if limit < torch.inf else None)
+        max_norm = float(limit) if limit < torch.inf else None
+        if self.rule == "eigen":
+            self.follower.follow_nodes(gradients, max_norm)
+        else:
+            weights = dict(self.follower.model.named_parameters())
+            self.follower.follow(sum((weights[name] * each.mean(0)).sum() for name, each in gradients.items()), max_norm)
         self.twin.load_state_dict(whole_weights(self.optimizer.engine))
         self.twin.zero_grad()
         self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False
@@ -188,7 +200,7 @@ def play_step(players, shared, own):
         player.follow()
 
 
-def play(kind, seed):
+def play(kind, seed, rule):
     paths = Counter()
 
     def counting(step, intent, stock=PendingStep._first_attempt):
@@ -204,7 +216,7 @@ def play(kind, seed):
         stack.enter_context(mock.patch.object(PendingStep, "_first_attempt", counting))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("error", UserWarning)
-        players = [Player(kind, 0), Player(kind, 1)]
+        players = [Player(kind, 0, rule), Player(kind, 1, rule)]
         shared, own = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
         for _ in range(STEPS):
             play_step(players, shared, own)
@@ -213,22 +225,18 @@ def play(kind, seed):
     return max(p.follower.distance(whole_weights(p.optimizer.engine)) for p in players), paths
 
 
-LATER_PLAYS = [(4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("world", "kind", "seed"), [(4, "ddp", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in LATER_PLAYS)]
-)
-def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed):
-    distances, paths = zip(*ranks(world).run(play, kind, seed + world))
+@pytest.mark.parametrize("rule", ["eigen", "adam"])
+@pytest.mark.parametrize(("world", "kind", "seed"), [(4, "ddp", 0), (4, "plain", 1), (4, "zero1", 2), (6, "zero2", 3)])
+def test_any_calls_on_two_models_give_the_step_of_the_gradients_that_ranks_hold(ranks, world, kind, seed, rule):
+    distances, paths = zip(*ranks(world).run(play, kind, seed + world, rule))
     assert max(distances) < TOLERANCE
     assert {("early", False), ("early", True), ("careful", False)} <= set().union(*paths)
 
 
 def collectives_under_no_sync(kind):
     with as_for_a_large_model():
-        player, counts = Player(kind, 0), []
+        player, counts = Player(kind, 0, "adam"), []
     for step in range(2):
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as calls:
             for synced in (False, False, True):
