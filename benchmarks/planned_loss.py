@@ -5,7 +5,7 @@ import json
 import math
 import tempfile
 import timeit
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.ledger import Ledger
 from benchmarks.harness.network import Network
 from benchmarks.harness.panel.contestant import Run
-from benchmarks.harness.panel.studies import search
+from benchmarks.harness.panel.studies import tuned_adamw
 from benchmarks.harness.panel.workload import SEQUENCE_LENGTH, Workload
 from benchmarks.harness.tables import RESULTS, markdown, publish
 from lowrank_tools import units
@@ -34,7 +34,7 @@ STARTS = {
     "GPT-2": Run(Workload("gpt2", 64, "prose", 1024, 160, 2048), "dense", 4e-3, 2.4e-2, beta1=0.65),
 }
 """Neither is on the panel. AdamW's search begins at these rates."""
-ADAMW_TRIALS, TIMED_STEPS, WARM_STEPS = 4, 30, 4
+TIMED_STEPS, WARM_STEPS = 30, 4
 OTHER_LENGTH = 1.3
 
 
@@ -53,6 +53,17 @@ CASES = [
     Case("GPT-2", {"bits": 0.24, "local_steps": 10}, "500kbps"),
     Case("GPT-2", {"bits": 1.07, "rule": "eigen"}, "1Gbps", padding=0),
 ]
+
+
+@dataclass(frozen=True)
+class Padded(estimate.Workload):
+    """The sleep lengthens the pass, and does not slow the optimizer's matmuls."""
+
+    padding: float = 0.0
+
+    @property
+    def pass_seconds(self) -> float:
+        return super().pass_seconds + self.padding
 
 
 def _for_steps(run: Run, steps: float, **changes: Any) -> Run:
@@ -89,7 +100,7 @@ def measure(novels: Path) -> dict[str, Any]:
         for start in STARTS.values():
             start.workload.corpus(novels, 0)  # The ranks find its tokens cached.
         trials = Ledger(Path(folder) / "adamw.jsonl", trained, lambda run: "")
-        tuned = {name: search(trials, start, ("lr", "embedding_lr"), ADAMW_TRIALS) for name, start in STARTS.items()}
+        tuned = {name: tuned_adamw(trials, start) for name, start in STARTS.items()}
         runs = [
             _measure(case, tuned[case.workload], trials[tuned[case.workload]]["loss"], novels, cluster)
             for case in CASES
@@ -106,13 +117,11 @@ def _row(case: Case, measured: dict[str, float], kernel_seconds: float) -> dict[
         config.save_pretrained(folder)
         shape = replace(describe_model(folder), sequence_length=SEQUENCE_LENGTH)
 
-    def work(flops: float) -> estimate.Workload:
+    def work(flops: float, padding: float = 0.0) -> Padded:
         rates = link, 0.0, flops, flops, flops, flops, MEMORY_SPEED, math.inf, math.inf, kernel_seconds
-        return estimate.Workload(shape, workload.batch_tokens // 2, 4, estimate.Hardware(2, 1, *rates))
+        return Padded(shape, workload.batch_tokens // 2, 4, estimate.Hardware(2, 1, *rates), padding=padding)
 
-    passes = work(work(1).pass_seconds / measured["limit"])
-    unpadded = work(work(1).pass_seconds / (measured["limit"] - case.padding)).hardware
-    passes = replace(passes, hardware=replace(unpadded, flops=passes.hardware.flops))
+    passes = work(work(1).pass_seconds / (measured["limit"] - case.padding), case.padding)
     goal, dense = Goal(workload.steps * passes.batch, passes.batch, None, None, None), best_dense(passes, 0.5)
     choice = choose(passes, case.settings, may_batch=False)
     planned, seconds = goal.of_lowrank(choice)["seconds"], measured["steps"] * measured["lowrank"]

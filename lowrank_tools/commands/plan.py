@@ -107,6 +107,7 @@ def _comparison(choice: Choice, given: dict[str, Any], goal: Goal, args: argpars
     nearest = measured.nearest(settings.rule, settings.local_steps, hardware.nodes, bits)
     tighter = measured.next_tighter(nearest, bits)
     loss = nearest._asdict() | {"tighter": tighter and tighter._asdict()}
+    loss["uncounted_lead"] = measured.lead(settings.rule, settings.local_steps)
     runs = {"lowrank": goal.of_lowrank(choice), "dense": goal.reached_by(dense.work, dense.estimate)}
     runs["accumulating"] = goal.of_best_batch(dense, args.dense_overlap)
     gain = runs["accumulating"]["seconds"] / runs["lowrank"]["seconds"]

@@ -18,6 +18,8 @@ BITS_A_SYNC, FEWEST_LOCAL_STEPS = 0.32, 10
 """Local steps are as many as leave each sync this many bits a parameter."""
 AS_FAST = 1.01
 """A smaller budget has to gain more than this."""
+CLEARLY_FASTER = 1.1
+"""Local steps have to gain more than this, because their cost in tokens is known from one workload."""
 LITTLE_WAITING = 0.1
 ROOM_FOR_MICRO_BATCHES = 0.8
 """They grow only while they leave this share of the memory in use, or less."""
@@ -64,13 +66,14 @@ def choose(work: Workload, given: Settings, may_batch: bool, busy: float | None 
             continue
         waiting = choice.estimate.waiting_seconds / choice.estimate.seconds
         most_waiting = max(most_waiting, waiting)
+        margin = CLEARLY_FASTER if is_first_local else AS_FAST
         if not choice.fits:
             too_large.append(choice)
             if "local_steps" in chosen:  # Their memory does not fall with the budget.
                 break
         elif busy is not None and waiting <= 1 - busy:
             return choice
-        elif best is None or AS_FAST * choice.seconds_to_the_loss < best.seconds_to_the_loss:
+        elif best is None or margin * choice.seconds_to_the_loss < best.seconds_to_the_loss:
             best = choice
     if best is None and not too_large:
         raise errors[0]

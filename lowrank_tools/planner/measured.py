@@ -37,17 +37,30 @@ def _with_or_without(local_steps: int | None) -> list[Measurement]:
     return [row for row in rows if bool(row.local_steps) == bool(local_steps)]
 
 
-def tokens_needed(rule: str, local_steps: int | None, nodes: int, bits: float) -> float:
-    """Return the tokens for AdamW's loss, as a multiple of AdamW's.
+def _of_rule(rule: str, local_steps: int | None) -> list[Measurement]:
+    """At every step, the rule "adam" stands for any that a user has registered.
 
-    At every step, the rule "adam" stands for any that a user has registered. With local steps Muon stands for all,
-    since AdamW ties with it where both were run.
+    With local steps Muon stands for all, since AdamW ties with it where both were run.
     """
     rows = [row for row in _with_or_without(local_steps) if row.tokens is not None]
     stand_in = "muon" if local_steps else rule if any(row.rule == rule for row in rows) else "adam"
-    rows = [row for row in rows if row.rule == stand_in]
+    return [row for row in rows if row.rule == stand_in]
+
+
+def lead(rule: str, local_steps: int | None) -> float:
+    """Return the share of AdamW's tokens that the rule saves at its best budget, or 0 if it saves none."""
+    return max(0.0, *(-(row.tokens or 0) for row in _of_rule(rule, local_steps)))
+
+
+def tokens_needed(rule: str, local_steps: int | None, nodes: int, bits: float) -> float:
+    """Return the tokens for AdamW's loss, as a multiple of AdamW's.
+
+    A lead over AdamW is left out, because the widest, the longest and the largest runs have none beyond their noise.
+    What a tighter budget costs is kept.
+    """
+    rows = _of_rule(rule, local_steps)
     by_bits = {1 / row.bits: 1 + (row.tokens or 0) for row in rows if row.nodes in (None, PANEL_NODES)}
-    tokens = _between(by_bits, 1 / bits)
+    tokens = _between(by_bits, 1 / bits) / (1 - lead(rule, local_steps))
     if not local_steps:
         return tokens
     others = [row for row in rows if row.nodes != PANEL_NODES]

@@ -126,6 +126,8 @@ def _evidence(result: dict[str, Any]) -> list[str]:
         f"{result['parameters'] / loss['parameters']:,.{int(result['parameters'] < 10 * loss['parameters'])}f} times "
         "as many."
     ]
+    if lead := loss["uncounted_lead"]:
+        lines.append(f"On those, this rule saved up to {lead:.0%} of AdamW's tokens. The plan does not count on that.")
     if tighter := loss["tighter"]:
         lines.append(
             f"This plan sends less. The next measurement, at {tighter['bits']:.3g} bits: {tighter['gap']:+.1%}."

@@ -176,9 +176,10 @@ def test_the_planner_quotes_its_losses_for_no_other_rule():
 
 @pytest.mark.parametrize("rule", ["adam", "muon", "eigen"])
 @pytest.mark.parametrize("bits", [0.32, 1.06])
-def test_the_planner_counts_the_tokens_of_the_measurement_that_it_quotes(rule, bits):
-    quoted = measured.nearest(rule, None, 4, bits)
-    assert measured.tokens_needed(rule, None, 4, quoted.bits) == pytest.approx(1 + quoted.tokens)
+def test_the_planner_counts_the_tokens_of_the_measurement_that_it_quotes_without_a_lead_over_adamw(rule, bits):
+    quoted, best = measured.nearest(rule, None, 4, bits), measured.nearest(rule, None, 4, 1.06)
+    expected = (1 + quoted.tokens) / min(1, 1 + best.tokens)
+    assert measured.tokens_needed(rule, None, 4, quoted.bits) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -76,6 +76,14 @@ def test_says_when_it_will_not_help(plan, flags):
     assert not result["helps"] and "will not help" in result["verdict"]
 
 
+@pytest.mark.parametrize("rule", ["eigen", "muon"])
+def test_a_lead_on_small_models_is_no_promise_for_a_large_one_on_infiniband(plan, rule):
+    result = plan("7b", "--nodes", 4, "--link", "400Gbps", "--batch", "4M", "--set", f"rule={rule}")
+    ours, dense = (result["to_the_loss"][name] for name in ("lowrank", "dense"))
+    assert ours["tokens"] == pytest.approx(dense["tokens"]) and ours["seconds"] > dense["seconds"]
+    assert result["loss"]["uncounted_lead"] > 0 and "will not help" in result["verdict"]
+
+
 @pytest.mark.slow
 def test_a_70b_config_needs_no_weights_and_names_what_does_not_fit(plan, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
@@ -134,11 +142,20 @@ def test_the_time_to_the_loss_has_the_measured_tokens_and_no_other_budget_is_soo
     flags = ["1b", "--link", "1Gbps", "--nodes", 4, "--run-tokens", "30B", "--batch", "1M", "--device-price", 2]
     chosen, tight = plan(*flags)["to_the_loss"], plan(*flags, "--set", "bits=0.32", "--set", "rule=eigen")
     ours = tight["to_the_loss"]["lowrank"]
-    assert ours["batch"] == 2**20 and ours["tokens"] == pytest.approx(30e9 * (1 + tight["loss"]["tokens"]), rel=0.01)
+    more_tokens = (1 + tight["loss"]["tokens"]) / (1 - tight["loss"]["uncounted_lead"])
+    assert ours["batch"] == 2**20 and ours["tokens"] == pytest.approx(30e9 * more_tokens, rel=0.01)
     assert ours["seconds"] == pytest.approx(ours["tokens"] / 2**20 * tight["lowrank"]["step_seconds"])
     assert ours["cost"] == pytest.approx(ours["seconds"] / 3600 * 32 * 2) and chosen["dense"]["tokens"] == 30e9
     others = [plan(*flags, "--set", setting)["to_the_loss"] for setting in ("bits=1.07", "local_steps=10", "rule=adam")]
     assert all(chosen["lowrank"]["seconds"] <= 1.01 * each["lowrank"]["seconds"] for each in others)
+
+
+def test_local_steps_are_not_chosen_for_a_gain_within_the_error_of_their_tokens(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    flags = [tmp_path, "--nodes", 8, "--islands", 2, "--link", "10Gbps", "--round-trip", "10ms"]
+    chosen, local = plan(*flags), plan(*flags, "--set", "local_steps=10")
+    gain = chosen["to_the_loss"]["lowrank"]["seconds"] / local["to_the_loss"]["lowrank"]["seconds"]
+    assert 1.01 < gain < 1.1 and "local_steps" not in chosen["lowrank"]["settings"]
 
 
 def test_its_rival_reduces_in_16_bits_and_may_accumulate(plan):
