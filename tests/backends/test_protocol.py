@@ -141,7 +141,8 @@ class Player:
             self.follower.follow_nodes(gradients, max_norm)
         else:
             weights = dict(self.follower.model.named_parameters())
-            self.follower.follow(sum((weights[name] * each.mean(0)).sum() for name, each in gradients.items()), max_norm)
+            loss = sum((weights[name] * each.mean(0)).sum() for name, each in gradients.items())
+            self.follower.follow(loss, max_norm)
         self.twin.load_state_dict(whole_weights(self.optimizer.engine))
         self.twin.zero_grad()
         self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False

@@ -53,9 +53,9 @@ def test_bytes_and_costs_are_the_arithmetic(plan):
 
 
 def test_planned_times_are_within_a_quarter_of_the_stored_measurements():
-    shaped, names = json.loads(RESULTS_FILE.read_text())["shaped"], (*planned_time.OURS, *planned_time.DENSE)
+    shaped, names = json.loads(RESULTS_FILE.read_text())["shaped"], planned_time.PLANNED
     errors = [planned_time.error(shaped, link, name) for link in shaped["links"].values() for name in names]
-    assert len(errors) == 12 and max(map(abs, errors)) <= 0.25
+    assert len(errors) == 15 and max(map(abs, errors)) <= 0.25
 
 
 def test_what_hides_behind_compute(plan):
