@@ -5,7 +5,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from benchmarks.harness.contestants import OURS, WITH_ADAM
+from benchmarks.harness.contestants import CONTESTANTS, OURS, WITH_ADAM
 from benchmarks.harness.speed_report import RESULTS_FILE, compute, seconds
 from benchmarks.harness.tables import markdown, publish
 from lowrank_tools import units
@@ -25,7 +25,7 @@ def error(shaped: dict[str, Any], link: dict[str, Any], name: str) -> float:
         return Workload(describe_model(shaped["model"]), shaped["tokens"], 4, hardware)
 
     work = workload(workload(1).pass_seconds / fmean(compute(link, name)))
-    settings = {"rule": "adam"} if name == WITH_ADAM else {}
+    settings = CONTESTANTS[name][1].settings
     planned = work.dense(False, DENSE[name], wire_bytes=4) if name in DENSE else work.lowrank("zero2", settings)
     return planned.seconds / fmean(seconds(link["steps"][name])) - 1
 

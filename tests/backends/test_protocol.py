@@ -17,10 +17,8 @@ import fsdp_lowrank
 from lowrank_core import LowRankError
 from lowrank_core.engine import passes, pending
 from lowrank_core.engine.pending import PendingStep
-from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model
+from lowrank_tools.training.audit import TOLERANCE, as_for_a_large_model, follower_of
 from lowrank_tools.training.backends import Setup, prepare
-from lowrank_tools.training.cores_audit import Follower
-from lowrank_tools.training.eigen_audit import EigenFollower
 from lowrank_tools.training.probe import SETTINGS, batch
 from lowrank_tools.training.whole_state import replicas_agree, whole_weights
 from tests.layouts import everything, identical, probe, train
@@ -60,7 +58,7 @@ class Player:
     """A model under lowrank, and a twin with plain `.grad` that is given the same calls."""
 
     def __init__(self, kind, seed, rule):
-        self.kind, self.rule, self.twin, model = kind, rule, Stack(seed), Stack(seed)
+        self.kind, self.twin, model = kind, Stack(seed), Stack(seed)
         settings = SETTINGS | {"rule": rule, "node_size": 2}
         if kind.startswith("zero"):
             trainee = prepare(model, Setup(kind, settings))
@@ -68,7 +66,7 @@ class Player:
         else:
             self.model = DistributedDataParallel(model) if kind == "ddp" else model
             self.optimizer = fsdp_lowrank.wrap(self.model, **settings)
-        self.follower = (EigenFollower if rule == "eigen" else Follower)(Stack(seed), self.optimizer)
+        self.follower = follower_of(Stack(seed), self.optimizer)
         self.max_norm, self.clipped_by, self.was_clipped = None, 1.0, False
 
     def forward(self, seed, with_grad):
@@ -137,7 +135,7 @@ class Player:
                 self.clipped_by * (self.optimizer.stats.grad_norm + 1e-6) if self.clipped_by < 1 else 1e30
             )
         max_norm = float(limit) if limit < torch.inf else None
-        if self.rule == "eigen":
+        if self.optimizer.settings.rule == "eigen":
             self.follower.follow_nodes(gradients, max_norm)
         else:
             weights = dict(self.follower.model.named_parameters())

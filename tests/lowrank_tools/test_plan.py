@@ -150,10 +150,10 @@ def test_the_time_to_the_loss_has_the_measured_tokens_and_no_other_budget_is_soo
     assert all(chosen["lowrank"]["seconds"] <= 1.01 * each["lowrank"]["seconds"] for each in others)
 
 
-def test_local_steps_are_not_chosen_for_a_gain_within_the_error_of_their_tokens(plan, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    flags = [tmp_path, "--nodes", 8, "--islands", 2, "--link", "10Gbps", "--round-trip", "10ms"]
-    chosen, local = plan(*flags), plan(*flags, "--set", "local_steps=10")
+def test_local_steps_are_not_chosen_for_a_gain_within_the_error_of_their_tokens(plan):
+    with saved_config(LLAMA_70B) as model:
+        flags = [model, "--nodes", 8, "--islands", 2, "--link", "10Gbps", "--round-trip", "10ms"]
+        chosen, local = plan(*flags), plan(*flags, "--set", "local_steps=10")
     gain = chosen["to_the_loss"]["lowrank"]["seconds"] / local["to_the_loss"]["lowrank"]["seconds"]
     assert 1.01 < gain < 1.1 and "local_steps" not in chosen["lowrank"]["settings"]
 
