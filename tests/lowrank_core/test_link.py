@@ -15,6 +15,7 @@ import torch.distributed as dist
 from benchmarks.harness import network
 from benchmarks.harness.cluster import Cluster
 from lowrank_core.comm import peers, rendezvous
+from lowrank_core.comm.agreement import all_ranks
 from lowrank_core.comm.topology import from_node_size
 from lowrank_core.errors import CommunicationError, LostPeer
 from lowrank_core.links import process_group, repair
@@ -134,9 +135,15 @@ def test_a_node_that_dies_is_named_at_once():
 
 
 def outlast_the_timeout(how):
-    """Only the first rank of a node has much to send, so its neighbour has to wait for it."""
-    topology, began = from_node_size(2), time.monotonic()
+    """Only the first rank of a node has much to send, so its neighbour has to wait for it.
+
+    All ranks meet before any sends, as when an optimizer is built. One that was still connecting would queue behind its
+    neighbour's data for each round trip, and be silent for longer than this timeout.
+    """
+    topology = from_node_size(2)
+    all_ranks().barrier("a test")
     topology.set_timeout(1.5)
+    began = time.monotonic()
     link = ProcessGroupLink(topology, CPU, torch.float32)
     values = torch.full((1, 64 if topology.local_rank else 250_000), float(topology.node))
     with (
