@@ -8,7 +8,8 @@ import pickle
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
@@ -104,8 +105,9 @@ class Cluster:
             self.processes.append(process)
 
     def start(self, function: Callable[..., Any], *args: Any) -> None:
-        for pipe in self._pipes:
-            pipe.send((function, args))
+        for rank, pipe in enumerate(self._pipes):
+            with self._naming_a_death(rank):
+                pipe.send((function, args))
 
     def has_result(self, rank: int, seconds: float) -> bool:
         return self._pipes[rank].poll(seconds)
@@ -113,14 +115,15 @@ class Cluster:
     def result(self, rank: int, seconds: float = 600) -> Any:
         if not self.has_result(rank, seconds):
             raise RankError(f"Rank {rank} gave no answer in {seconds:g} s")
-        return self._pipes[rank].recv()
+        with self._naming_a_death(rank):
+            return self._pipes[rank].recv()
 
     def run(self, function: Callable[..., Any], *args: Any, seconds: float = 600) -> list[Any]:
         """Each rank's result of `function(*args)`. A failure on any rank closes the cluster."""
-        self.start(function, *args)
         results: dict[int, Any] = {}
         deadline = time.monotonic() + seconds
         try:
+            self.start(function, *args)
             while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
                 if not (ready := wait(waiting, deadline - time.monotonic())):
                     raise RankError(f"Only ranks {sorted(results)} answered in {seconds:g} s")
@@ -144,6 +147,14 @@ class Cluster:
             process.kill()
             process.join()
         self.processes = []
+
+    @contextmanager
+    def _naming_a_death(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            self.processes[rank].join()
+            raise RankError(f"Rank {rank} has ended, with the exit code {self.processes[rank].exitcode}") from error
 
     def __enter__(self) -> "Cluster":
         return self
