@@ -127,7 +127,8 @@ def _evidence(result: dict[str, Any]) -> list[str]:
         "as many."
     ]
     if lead := loss["uncounted_lead"]:
-        lines.append(f"On those, this rule saved up to {lead:.0%} of AdamW's tokens. The plan does not count on that.")
+        saved = f"At its best budget, this rule saved a mean of {lead:.0%} of AdamW's tokens on those."
+        lines.append(f"{saved} The plan does not count on that.")
     if tighter := loss["tighter"]:
         lines.append(
             f"This plan sends less. The next measurement, at {tighter['bits']:.3g} bits: {tighter['gap']:+.1%}."
