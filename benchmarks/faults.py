@@ -125,7 +125,7 @@ def kill_while_saving(parent: Path, kills: int) -> dict[str, int]:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"No save was made: {cluster.result(0, 1)}")
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.02))
+            time.sleep(0.02 * 100 ** -chance.random())  # From 0.2 to 20 ms, so as to hit saves of any length.
         with_drafts, cluster = with_drafts + bool(drafts_in(folder)), Cluster(2)
         step, fingerprint = cluster.run(_loaded, folder, backend)[0]
         whole += step >= last_saved() and fingerprint == json.loads((parent / f"{step}.weights").read_text())
